@@ -1,0 +1,113 @@
+//! The one door to a device.
+
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::fork::Process;
+use super::{Device, DeviceInfo};
+use crate::error::{Error, Result};
+
+/// Makes each call with the context current, keeps the first fault, and counts errors in cleanup.
+pub(crate) struct Driver {
+    device: ManuallyDrop<Box<dyn Device>>,
+    info: DeviceInfo,
+    process: Process,
+    fault: OnceLock<Error>,
+    pub(crate) allocations: Counter,
+    pub(crate) host_waits: Counter,
+    pub(crate) cleanup_errors: Counter,
+}
+
+/// A statistic that is written only beside a driver call.
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(crate) fn increment(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Driver {
+    pub(crate) fn new(device: Box<dyn Device>) -> Self {
+        Self {
+            info: device.info().clone(),
+            device: ManuallyDrop::new(device),
+            process: Process::current(),
+            fault: OnceLock::new(),
+            allocations: Counter::default(),
+            host_waits: Counter::default(),
+            cleanup_errors: Counter::default(),
+        }
+    }
+
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    pub(crate) fn device<D: Device>(&self) -> Option<&D> {
+        (&**self.device as &dyn Any).downcast_ref()
+    }
+
+    /// In a forked child no lock may be taken and no call made.
+    #[inline]
+    pub(crate) fn forked(&self) -> bool {
+        !self.process.is_current()
+    }
+
+    /// Fails if the runtime can no longer be used.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.forked() {
+            return Err(Error::Forked);
+        }
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+    }
+
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+        self.check()?;
+        self.call_unchecked(call)
+    }
+
+    /// Makes a call that gives something back, which is worth trying after a fault too.
+    /// Returns whether it succeeded.
+    pub(crate) fn release(&self, call: impl FnOnce(&dyn Device) -> Result<()>) -> bool {
+        !self.forked() && self.in_cleanup(self.call_unchecked(call)).is_some()
+    }
+
+    /// Counts and logs an error that there is no caller to return to.
+    pub(crate) fn in_cleanup<T>(&self, result: Result<T>) -> Option<T> {
+        if let Err(error) = &result {
+            self.cleanup_errors.increment();
+            tracing::warn!(%error, "cleanup/error");
+        }
+        result.ok()
+    }
+
+    fn call_unchecked<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+        let result = self.device.enter().and_then(|previous| {
+            let result = call(&**self.device);
+            self.device.leave(previous);
+            result
+        });
+        result.map_err(|error| match error {
+            Error::Fault(_) => self.fault.get_or_init(|| error).clone(),
+            other => other,
+        })
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if !self.forked() {
+            // SAFETY: this is the field's only drop, and its last use.
+            unsafe { ManuallyDrop::drop(&mut self.device) }
+        }
+    }
+}

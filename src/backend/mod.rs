@@ -1,0 +1,152 @@
+//! What the runtime needs of a device: one trait, shaped like the CUDA driver.
+//!
+//! A back end makes no decisions. The rest of the crate calls it through [`Driver`], which makes
+//! the context current and remembers a fault.
+
+pub(crate) mod cuda;
+mod driver;
+mod fork;
+pub(crate) mod host;
+pub(crate) mod os;
+
+use std::any::Any;
+
+pub(crate) use driver::Driver;
+
+use crate::error::Result;
+
+/// A device address, or the address of pinned host memory.
+pub(crate) type Address = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawStream(pub(crate) usize);
+
+impl RawStream {
+    /// The legacy default stream. Work on it waits for every per-thread stream, and they for it;
+    /// the streams of [`Device::create_stream`] are independent of it.
+    pub(crate) const LEGACY: Self = Self(0);
+    /// Names a different stream on each thread.
+    pub(crate) const PER_THREAD: Self = Self(2);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawEvent(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawGraph(pub(crate) usize);
+
+/// What was current on the thread before [`Device::enter`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Previous(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    /// From pinned host memory to the device.
+    Up,
+    /// From the device to pinned host memory.
+    Down,
+    /// From the device to the device. The ranges may overlap only if the target is the lower, and
+    /// then both addresses and the length are multiples of 256.
+    Within,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceInfo {
+    pub(crate) name: String,
+    /// The budget when none is set.
+    pub(crate) default_budget: usize,
+    /// The headroom when none is set.
+    pub(crate) default_headroom: usize,
+    /// The smallest page: a power of two, and at least 256.
+    pub(crate) granularity: usize,
+    pub(crate) virtual_memory: bool,
+    /// Device addresses are host addresses, so that a guard can give a slice.
+    pub(crate) addressable: bool,
+    /// Work is done by the time that its call returns, so that copies need no pinned memory.
+    pub(crate) immediate: bool,
+    /// Copies carry bytes. If not, pinned memory is never touched and costs the host nothing.
+    pub(crate) backed: bool,
+}
+
+/// A device. Calls that obtain memory return `None` or `false` when there is none to be had.
+/// A call that fails has no effect.
+///
+/// # Safety
+///
+/// For the implementer:
+///
+/// 1. Memory that is handed out is aligned to 256 bytes, overlaps no other, and stays valid until
+///    it is given back. Where the host can reach it, it reads as initialised bytes.
+/// 2. Work on a stream runs in order, after the events that the stream was told to wait for, and
+///    is over once an event recorded after it is reported as complete.
+///
+/// For the caller of an `unsafe` method:
+///
+/// 1. Memory is given back once, exactly as it was obtained, after all work on it has finished.
+/// 2. The ranges of a copy or a fill stay valid until the work has run, and the work is ordered
+///    against every other access to them of which either one writes.
+pub(crate) unsafe trait Device: Any + Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// Makes the device's context current on this thread. Every call below needs that.
+    fn enter(&self) -> Result<Previous>;
+    fn leave(&self, previous: Previous);
+
+    fn free_memory(&self) -> Result<usize>;
+
+    /// Reserves addresses, aligned to the granularity, with no memory behind them.
+    fn reserve(&self, len: usize) -> Result<Option<Address>>;
+    unsafe fn unreserve(&self, address: Address, len: usize) -> Result<()>;
+    /// Puts one page behind reserved addresses that have none.
+    unsafe fn map(&self, address: Address, len: usize) -> Result<bool>;
+    /// Takes one page away. It does not wait for work on the page.
+    unsafe fn unmap(&self, address: Address, len: usize) -> Result<()>;
+
+    /// Allocates a plain slab.
+    fn allocate(&self, len: usize) -> Result<Option<Address>>;
+    unsafe fn free(&self, address: Address, len: usize) -> Result<()>;
+
+    fn allocate_pinned(&self, len: usize) -> Result<Option<Address>>;
+    unsafe fn free_pinned(&self, address: Address, len: usize) -> Result<()>;
+    /// Announces that the host is about to touch pinned or device memory, for a back end that
+    /// checks that all conflicting work is known to have finished.
+    fn host_access(&self, _address: Address, _len: usize, _write: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<RawStream>;
+    /// Queued work still runs, and the handle may be given to the next stream.
+    fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    fn is_idle(&self, stream: RawStream) -> Result<bool>;
+    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+
+    fn create_event(&self) -> Result<RawEvent>;
+    fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Makes later work on `stream` wait for the event as it is recorded now.
+    fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    fn is_complete(&self, event: RawEvent) -> Result<bool>;
+    /// Blocks the host until the event is complete.
+    fn synchronize(&self, event: RawEvent) -> Result<()>;
+
+    unsafe fn copy(&self, copy: Transfer, stream: RawStream) -> Result<()>;
+    unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()>;
+
+    /// Captures in the relaxed mode: only calls on this stream can invalidate the capture.
+    fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    /// Ends the capture, even if it fails.
+    fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+    /// The captured work counts as a copy does under the caller's second rule.
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+    /// Launches that are queued still run.
+    fn destroy_graph(&self, graph: RawGraph) -> Result<()>;
+}
+
+/// A copy of at least one byte.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub(crate) direction: Direction,
+    pub(crate) to: Address,
+    pub(crate) from: Address,
+    pub(crate) len: usize,
+}

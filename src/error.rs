@@ -1,0 +1,200 @@
+//! Everything that can go wrong, each with its cause.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::size::Bytes;
+
+/// The result of a gpugc call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. A failed call leaves every array intact and, unless the error is
+/// [`Fault`](Error::Fault) or [`Forked`](Error::Forked), the runtime usable.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit beside the arrays that are in use.
+    #[error("{0}")]
+    OutOfMemory(Box<OutOfMemory>),
+
+    /// No pinned host memory could be had for a transfer or a spill.
+    #[error("out of pinned host memory: {} more were needed, and {cause}", Bytes(*.requested))]
+    #[non_exhaustive]
+    OutOfHostMemory {
+        /// The bytes that were needed.
+        requested: usize,
+        /// What refused them.
+        cause: &'static str,
+    },
+
+    /// The array's contents were given up by `unsafe_free` or `discard`.
+    #[error("the array was freed by unsafe_free or discard")]
+    Freed,
+
+    /// The size in bytes does not fit in an `isize`.
+    #[error("{len} elements of {element_size} bytes overflow the address space")]
+    #[non_exhaustive]
+    SizeOverflow {
+        /// The number of elements asked for.
+        len: usize,
+        /// The size of one.
+        element_size: usize,
+    },
+
+    /// A view's range is reversed or reaches past the end.
+    #[error("the range {start}..{end} is out of bounds for an array of {len} elements")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The range's first index.
+        start: usize,
+        /// The index after its last.
+        end: usize,
+        /// The array's length.
+        len: usize,
+    },
+
+    /// The two sides of a copy differ in length.
+    #[error("cannot copy {from} elements into {to}")]
+    #[non_exhaustive]
+    LengthMismatch {
+        /// The source's length.
+        from: usize,
+        /// The destination's length.
+        to: usize,
+    },
+
+    /// The bytes cannot be seen as elements of that type.
+    #[error("cannot use these bytes as `{element}`: {cause}")]
+    #[non_exhaustive]
+    BadElement {
+        /// The element type's name.
+        element: &'static str,
+        /// What does not fit.
+        cause: &'static str,
+    },
+
+    /// A stream, array or buffer belongs to another runtime or CUDA context.
+    #[error("the {0} belongs to another runtime or context")]
+    Foreign(&'static str),
+
+    /// A launch was given a guard that was taken on another stream.
+    #[error("a guard was taken on another stream than the one it is launched on")]
+    WrongStream,
+
+    /// Two guards overlap, and one of them writes.
+    #[error("an open guard overlaps this range, and one of the two writes")]
+    Conflict,
+
+    /// The call does not agree with the stream's graph capture.
+    #[error("graph capture: {0}")]
+    Capture(&'static str),
+
+    /// A setting of the builder or the environment cannot be used.
+    #[error("bad setting {name}: {cause}")]
+    #[non_exhaustive]
+    BadSetting {
+        /// The setting's name.
+        name: &'static str,
+        /// What is wrong with its value.
+        cause: Arc<str>,
+    },
+
+    /// CUDA was asked for, and there is no driver or no such device.
+    #[error("CUDA is not available: {0}")]
+    Unavailable(Arc<str>),
+
+    /// This back end cannot do that.
+    #[error("not on this back end: {0}")]
+    Unsupported(&'static str),
+
+    /// A driver call failed; later calls may succeed.
+    #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
+    Driver {
+        /// The call's name.
+        call: &'static str,
+        /// The driver's account of it.
+        cause: Arc<str>,
+    },
+
+    /// The device faulted. Every later call on this runtime returns the same error.
+    #[error("the device faulted: {0}")]
+    Fault(Arc<str>),
+
+    /// The runtime was built before a `fork`, and this is the child.
+    #[error("the runtime was built in the parent of this forked process")]
+    Forked,
+}
+
+impl Error {
+    pub(crate) fn bad_setting(name: &'static str, cause: impl fmt::Display) -> Self {
+        let cause = cause.to_string().into();
+        Self::BadSetting { name, cause }
+    }
+}
+
+/// What was asked for, what holds the rest, and what each remedy gave. All figures are bytes.
+/// It keeps no array alive.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The size of the request.
+    pub requested: usize,
+    /// The runtime's budget.
+    pub budget: usize,
+    /// The device memory that the runtime holds.
+    pub reserved: usize,
+    /// Whether the device, rather than the budget, had no more to give.
+    pub device_full: bool,
+    /// Held by guards of the thread that asked.
+    pub guarded_here: usize,
+    /// Held by guards of other threads.
+    pub guarded_elsewhere: usize,
+    /// Held by pins and graphs.
+    pub pinned: usize,
+    /// Held by live arrays that are not in use.
+    pub idle: usize,
+    /// Freed by collections.
+    pub collected: usize,
+    /// Moved by compaction.
+    pub moved: usize,
+    /// Evicted to the host.
+    pub evicted: usize,
+    /// Why idle arrays were not evicted, if any remain.
+    pub eviction_stopped: Option<String>,
+    /// The threads that were asked to collect a heap and reached no safe point.
+    pub silent_threads: Vec<String>,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (requested, budget) = (Bytes(self.requested), Bytes(self.budget));
+        write!(f, "out of device memory: asked for {requested}")?;
+        if self.requested > self.budget {
+            return write!(f, ", which is more than the whole budget of {budget}");
+        }
+        write!(f, " with {} reserved of a budget of {budget}", Bytes(self.reserved))?;
+        if self.device_full {
+            f.write_str(", and the device has no more to give")?;
+        }
+        write!(
+            f,
+            ". Guards hold {} on this thread and {} on others, pins and graphs {}, idle arrays {}. \
+             Collection freed {}, compaction moved {}, eviction took {}",
+            Bytes(self.guarded_here),
+            Bytes(self.guarded_elsewhere),
+            Bytes(self.pinned),
+            Bytes(self.idle),
+            Bytes(self.collected),
+            Bytes(self.moved),
+            Bytes(self.evicted),
+        )?;
+        if let Some(cause) = &self.eviction_stopped {
+            write!(f, " ({cause})")?;
+        }
+        if !self.silent_threads.is_empty() {
+            write!(f, ". These threads reached no safe point: {:?}", self.silent_threads)?;
+        }
+        Ok(())
+    }
+}
