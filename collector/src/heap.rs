@@ -1,0 +1,134 @@
+//! The handle to a heap, and its controls. Its allocating methods are in `alloc`.
+
+use std::fmt;
+use std::rc::{self, Rc};
+
+use crate::collect::collect;
+use crate::state::HeapState;
+use crate::{Collection, Depth, HeapStats, Remote};
+
+/// A set of objects that are collected together, on one thread.
+///
+/// A clone is another handle to the same heap. Dropping the last one collects once more; objects
+/// that survive stay valid and still die by their counts, but their cycles are never collected.
+/// An object that needs its own heap should therefore hold a [`WeakHeap`].
+///
+/// A thread may have several heaps. An edge from one into another is a root there.
+///
+/// ```
+/// use gpugc_collector::Heap;
+///
+/// let heap = Heap::new();
+/// let pair = heap.alloc((heap.alloc(1), heap.alloc(2)));
+/// assert_eq!(heap.stats().live_objects, 3);
+///
+/// drop(pair);
+/// assert_eq!(heap.stats().live_objects, 0);
+/// ```
+#[derive(Clone, Default)]
+pub struct Heap(Rc<Owner>);
+
+/// Counts the handles apart from the pages, which hold the state too.
+#[derive(Default)]
+struct Owner(Rc<HeapState>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        collect(&self.0, Depth::Full);
+        self.0.remote.close();
+        self.0.pool.close();
+    }
+}
+
+impl Heap {
+    /// An empty heap.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &Rc<HeapState> {
+        &self.0.0
+    }
+
+    /// Frees every unreachable object.
+    ///
+    /// Any allocation may start a collection, so a panic in a `Drop` does not escape from one. It is
+    /// counted in the report, and the other garbage is still freed.
+    pub fn collect(&self) -> Collection {
+        collect(self.state(), Depth::Full)
+    }
+
+    /// Frees the unreachable young objects, in a time that does not depend on the old ones.
+    ///
+    /// An object is young until it has survived four collections. Whatever an old object refers to
+    /// is kept, and so is whatever lies in an object's containers past about 8,000 elements.
+    pub fn collect_young(&self) -> Collection {
+        collect(self.state(), Depth::Young)
+    }
+
+    /// Collects if a [`Remote`] has asked for it. Call it in long loops that allocate nothing.
+    #[inline]
+    pub fn safepoint(&self) {
+        if let Some(depth) = self.state().remote.pending() {
+            collect(self.state(), depth);
+        }
+    }
+
+    /// Runs `body` with no collection of this heap. Objects still die by their counts.
+    ///
+    /// A collection that falls due or is requested meanwhile waits for the first safe point after.
+    ///
+    /// ```
+    /// let heap = gpugc_collector::Heap::new();
+    /// heap.without_collection(|| assert!(!heap.collect().ran));
+    /// assert!(heap.collect().ran);
+    /// ```
+    pub fn without_collection<R>(&self, body: impl FnOnce() -> R) -> R {
+        self.state().while_blocked(body)
+    }
+
+    /// Makes every allocation run a full collection, to bring out mistakes in tests.
+    pub fn set_stress(&self, stress: bool) {
+        self.state().pacing.set_stress(stress);
+    }
+
+    /// The heap's size now and its totals so far.
+    pub fn stats(&self) -> HeapStats {
+        self.state().counters.snapshot()
+    }
+
+    /// A handle through which other threads can ask for collections.
+    pub fn remote(&self) -> Remote {
+        self.state().remote.clone()
+    }
+
+    /// A handle that does not keep the heap alive.
+    pub fn downgrade(&self) -> WeakHeap {
+        WeakHeap(Rc::downgrade(&self.0))
+    }
+}
+
+impl fmt::Debug for Heap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Heap").field(&self.stats()).finish()
+    }
+}
+
+/// A handle that does not keep its [`Heap`] alive.
+#[derive(Clone)]
+pub struct WeakHeap(rc::Weak<Owner>);
+
+impl WeakHeap {
+    /// The heap, unless its last handle has been dropped.
+    #[inline]
+    pub fn upgrade(&self) -> Option<Heap> {
+        self.0.upgrade().map(Heap)
+    }
+}
+
+impl fmt::Debug for WeakHeap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(WeakHeap)")
+    }
+}

@@ -1,0 +1,203 @@
+//! The header that lies just before every value, and an untyped pointer to it.
+//!
+//! ```text
+//! | page | .. | header | value | header | value | ..
+//!             ^ Object ^ Gc<T>
+//! ```
+//!
+//! A handle points at the value, so it finds the header at one fixed distance whatever the type,
+//! sized or not.
+//!
+//! An object is `DEAD` while under construction, then alive, then `DEAD` for good. It is in one of
+//! its heap's generations exactly while it is alive. The header stays until the weak count is zero:
+//! the strong handles share one weak count, and the release queue holds one until the value is gone.
+
+use std::cell::Cell;
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+use crate::kind::Kind;
+use crate::list::{Links, Node};
+use crate::pool::{self, Page};
+use crate::release;
+use crate::state::HeapState;
+
+/// The low bits count the collections that a young object has survived.
+const AGE: u16 = 0xff;
+/// The value must not be touched through a handle.
+pub(crate) const DEAD: u16 = 1 << 8;
+pub(crate) const OLD: u16 = 1 << 9;
+/// Lost a handle, but not its last, since it was last traced.
+pub(crate) const SUSPECT: u16 = 1 << 10;
+/// In the traced set and not yet reached from a root. Never set while user code runs.
+pub(crate) const CANDIDATE: u16 = 1 << 11;
+/// A key in some weak map.
+pub(crate) const KEY: u16 = 1 << 12;
+pub(crate) const FINALIZED: u16 = 1 << 13;
+
+#[repr(C, align(8))]
+pub(crate) struct Header {
+    pub(crate) kind: &'static Kind,
+    /// Its place in a generation while alive, and in the release queue after.
+    pub(crate) links: Links,
+    pub(crate) strong: Cell<u32>,
+    weak: Cell<u32>,
+    /// During tracing: how many of the strong handles lie inside the traced set.
+    pub(crate) internal: Cell<u32>,
+    flags: Cell<u16>,
+    page_offset: u16,
+}
+
+// SAFETY: `links` is a `Links`.
+unsafe impl Node for Header {
+    const OFFSET: usize = memoffset::offset_of!(Header, links);
+}
+
+impl Header {
+    /// A header under construction, with one weak count.
+    #[inline]
+    pub(crate) fn new(kind: &'static Kind, page_offset: u16) -> Self {
+        Self {
+            kind,
+            links: Links::unlinked(),
+            strong: Cell::new(0),
+            weak: Cell::new(1),
+            internal: Cell::new(0),
+            flags: Cell::new(DEAD),
+            page_offset,
+        }
+    }
+
+    /// Whether any of `flags` is set.
+    #[inline]
+    pub(crate) fn is(&self, flags: u16) -> bool {
+        self.flags.get() & flags != 0
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, flags: u16) {
+        self.flags.set(self.flags.get() | flags);
+    }
+
+    #[inline]
+    pub(crate) fn clear(&self, flags: u16) {
+        self.flags.set(self.flags.get() & !flags);
+    }
+
+    #[inline]
+    pub(crate) fn age(&self) -> u16 {
+        self.flags.get() & AGE
+    }
+
+    /// Promotion stops this long before the age could overflow into the flags.
+    #[inline]
+    pub(crate) fn grow_older(&self) {
+        self.flags.set(self.flags.get() + 1);
+    }
+
+    #[inline]
+    pub(crate) fn add_strong(&self) {
+        increment(&self.strong);
+    }
+
+    #[inline]
+    pub(crate) fn add_weak(&self) {
+        increment(&self.weak);
+    }
+}
+
+#[inline]
+fn increment(count: &Cell<u32>) {
+    // Forgotten handles can get this far, and a count that wrapped would free a live object.
+    let Some(next) = count.get().checked_add(1) else { std::process::abort() };
+    count.set(next);
+}
+
+/// A pointer to a header that owns no count.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Object(NonNull<Header>);
+
+impl Object {
+    /// # Safety
+    ///
+    /// `header` came from the pool, and the result is followed only while the header is allocated.
+    #[inline]
+    pub(crate) unsafe fn new(header: NonNull<Header>) -> Self {
+        Self(header)
+    }
+
+    /// # Safety
+    ///
+    /// As for `new`, of the header before `value`.
+    #[inline]
+    pub(crate) unsafe fn of<T: ?Sized>(value: NonNull<T>) -> Self {
+        // SAFETY: a header lies directly before its value.
+        Self(unsafe { value.cast::<Header>().sub(1) })
+    }
+
+    #[inline]
+    pub(crate) fn header(self) -> NonNull<Header> {
+        self.0
+    }
+
+    #[inline]
+    pub(crate) fn value<T>(self) -> NonNull<T> {
+        // SAFETY: a value, even an empty one, lies directly after its header.
+        unsafe { self.0.add(1) }.cast()
+    }
+
+    #[inline]
+    fn page_pointer(self) -> NonNull<Page> {
+        // SAFETY: the pool measured the offset from the start of this same allocation.
+        unsafe { self.0.byte_sub(self.page_offset.into()) }.cast()
+    }
+
+    #[inline]
+    pub(crate) fn page(&self) -> &Page {
+        // SAFETY: a page outlives its slots.
+        unsafe { self.page_pointer().as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn heap(&self) -> &HeapState {
+        &self.page().heap
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up a strong count that it owns.
+    #[inline]
+    pub(crate) unsafe fn drop_strong(self) {
+        let left = self.strong.get() - 1;
+        self.strong.set(left);
+        if left == 0 {
+            // SAFETY: that was the last strong count.
+            unsafe { release::last_handle_dropped(self) };
+        } else {
+            self.set(SUSPECT);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up a weak count that it owns.
+    #[inline]
+    pub(crate) unsafe fn drop_weak(self) {
+        let left = self.weak.get() - 1;
+        self.weak.set(left);
+        if left == 0 {
+            // SAFETY: nothing refers to the slot any more.
+            unsafe { pool::free(self.page_pointer(), self.0) };
+        }
+    }
+}
+
+impl Deref for Object {
+    type Target = Header;
+
+    #[inline]
+    fn deref(&self) -> &Header {
+        // SAFETY: the contract of the constructors.
+        unsafe { self.0.as_ref() }
+    }
+}

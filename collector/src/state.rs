@@ -1,0 +1,57 @@
+//! Everything that belongs to one heap. Its `Heap` handles and its pages share it.
+
+use std::cell::Cell;
+
+use crate::Remote;
+use crate::finalizer::Finalizers;
+use crate::generations::Generations;
+use crate::pacing::Pacing;
+use crate::pool::Pool;
+use crate::stats::Counters;
+use crate::weak_map::Keys;
+
+pub(crate) struct HeapState {
+    pub(crate) pool: Pool,
+    pub(crate) generations: Generations,
+    pub(crate) pacing: Pacing,
+    pub(crate) counters: Counters,
+    pub(crate) remote: Remote,
+    pub(crate) keys: Keys,
+    pub(crate) finalizers: Finalizers,
+    blocked: Cell<bool>,
+}
+
+impl Default for HeapState {
+    fn default() -> Self {
+        Self {
+            pool: Pool::default(),
+            generations: Generations::default(),
+            pacing: Pacing::default(),
+            counters: Counters::default(),
+            remote: Remote::new(),
+            keys: Keys::default(),
+            finalizers: Finalizers::default(),
+            blocked: Cell::new(false),
+        }
+    }
+}
+
+impl HeapState {
+    /// True inside a collection, and inside a scope that forbids them.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.blocked.get()
+    }
+
+    pub(crate) fn while_blocked<R>(&self, body: impl FnOnce() -> R) -> R {
+        struct Restore<'a>(&'a Cell<bool>, bool);
+
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.set(self.1);
+            }
+        }
+
+        let _restore = Restore(&self.blocked, self.blocked.replace(true));
+        body()
+    }
+}

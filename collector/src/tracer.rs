@@ -1,0 +1,170 @@
+//! Follows edges, for the two tracing steps that `collect` describes.
+//!
+//! Both steps work from a list of objects, so neither recurses from one object into the next.
+
+use std::{fmt, mem, ptr};
+
+use crate::object::{CANDIDATE, DEAD, KEY, OLD, Object, SUSPECT};
+use crate::state::HeapState;
+use crate::{Depth, Trace};
+
+/// Container elements that a young collection visits in one object. Without a limit, a new vector
+/// of all the old objects would make its pause grow with the old heap.
+const YOUNG_ELEMENTS: usize = 8 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Count,
+    Mark,
+}
+
+/// Receives the edges that [`Trace::trace`] reports. Only a collection can make one.
+pub struct Tracer {
+    step: Step,
+    /// Only compared, to recognise edges into other heaps.
+    heap: *const HeapState,
+    /// Flags that keep an object out of the traced set.
+    excluded: u16,
+    /// While counting, the traced set. While marking, the objects left to scan.
+    work: Vec<Object>,
+    elements_per_object: usize,
+    elements_left: usize,
+}
+
+impl Tracer {
+    /// Traces one field of a value. `name` is for diagnostics and has no effect on collection.
+    #[inline]
+    pub fn field<T: Trace + ?Sized>(&mut self, name: &'static str, value: &T) {
+        let _ = name;
+        value.trace(self);
+    }
+
+    pub(crate) fn new(heap: &HeapState, depth: Depth) -> Self {
+        let (excluded, elements_per_object, expected) = match depth {
+            Depth::Young => (DEAD | OLD, YOUNG_ELEMENTS, 0),
+            Depth::Full => (DEAD, usize::MAX, heap.counters.snapshot().live_objects),
+        };
+        Self {
+            step: Step::Count,
+            heap,
+            excluded,
+            work: Vec::with_capacity(expected),
+            elements_per_object,
+            elements_left: 0,
+        }
+    }
+
+    /// Adds `object` and all that it reaches to the traced set, and counts their edges.
+    #[inline]
+    pub(crate) fn count_from(&mut self, object: Object) {
+        let mut next = self.work.len();
+        self.enlist(object);
+        while let Some(&member) = self.work.get(next) {
+            next += 1;
+            self.scan(member);
+            if member.is(KEY) {
+                // An entry's value may be all that holds its key.
+                member.heap().keys.for_each_entry(member, |entry| {
+                    self.enlist(entry);
+                });
+            }
+        }
+    }
+
+    /// Returns the traced set, in which only the garbage is still `CANDIDATE`.
+    pub(crate) fn mark(mut self) -> Vec<Object> {
+        self.step = Step::Mark;
+        let traced = mem::take(&mut self.work);
+        for &member in &traced {
+            let (strong, internal) = (member.strong.get(), member.internal.get());
+            assert!(internal <= strong, "a handle was traced twice");
+            if internal < strong && member.is(CANDIDATE) {
+                member.clear(CANDIDATE);
+                self.mark_from(member);
+            }
+        }
+        traced
+    }
+
+    fn mark_from(&mut self, root: Object) {
+        let mut next = Some(root);
+        while let Some(object) = next {
+            self.scan(object);
+            if object.is(KEY) {
+                // Entries that were reached before their key held their values back.
+                object.heap().keys.for_each_entry(object, |entry| {
+                    if !entry.is(CANDIDATE | DEAD) {
+                        self.work.push(entry);
+                    }
+                });
+            }
+            next = self.work.pop();
+        }
+    }
+
+    /// Puts `object` in the traced set if it may join, and says whether it is in.
+    #[inline]
+    fn enlist(&mut self, object: Object) -> bool {
+        if object.is(CANDIDATE) {
+            return true;
+        }
+        if object.is(self.excluded) || !ptr::eq(object.heap(), self.heap) {
+            return false;
+        }
+        object.clear(SUSPECT);
+        object.set(CANDIDATE);
+        object.internal.set(0);
+        self.work.push(object);
+        true
+    }
+
+    #[inline]
+    fn scan(&mut self, object: Object) {
+        self.elements_left = self.elements_per_object;
+        // SAFETY: only live objects are scanned, and those have a value.
+        unsafe { (object.kind.trace)(object, self) };
+    }
+
+    /// Reports one strong handle.
+    #[inline]
+    pub(crate) fn edge(&mut self, target: Object) {
+        if self.step == Step::Count {
+            if self.enlist(target) {
+                target.internal.set(target.internal.get() + 1);
+            }
+        } else if target.is(CANDIDATE) {
+            target.clear(CANDIDATE);
+            self.work.push(target);
+        }
+    }
+
+    /// Reports a container's elements, which take about `cost` steps to visit. Both tracing steps
+    /// make the same calls for an object, so both pass over the same containers.
+    #[inline]
+    pub(crate) fn elements<'a, T: Trace + 'a>(
+        &mut self,
+        cost: usize,
+        elements: impl IntoIterator<Item = &'a T>,
+    ) {
+        // A type that needs no drop owns no handle.
+        if mem::needs_drop::<T>()
+            && let Some(left) = self.elements_left.checked_sub(cost)
+        {
+            self.elements_left = left;
+            elements.into_iter().for_each(|element| element.trace(self));
+        }
+    }
+
+    /// Reports a value that is reachable only if `key` is.
+    pub(crate) fn ephemeron(&mut self, key: Object, value: &impl Trace) {
+        if self.step == Step::Count || !key.is(CANDIDATE) {
+            value.trace(self);
+        }
+    }
+}
+
+impl fmt::Debug for Tracer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tracer").finish_non_exhaustive()
+    }
+}
