@@ -1,0 +1,137 @@
+//! Vector clocks: which work is certain to be over before other work starts.
+//!
+//! Each stream owns a *lane*, and each piece of work is stamped with its lane and the next tick of
+//! one counter for the whole device. A clock holds, for each lane, the last tick that it is ordered
+//! after. Two things keep clocks short:
+//!
+//! - What the host has learned precedes everything enqueued from now on. It is kept once, in
+//!   [`Lanes`], and left out of the clocks.
+//! - A dead stream's lane goes to a new stream once no remembered access needs it. Ticks only grow,
+//!   so what old clocks say of that lane orders none of the new work.
+
+use std::sync::Arc;
+
+/// Names one piece of work. Tick 0 is "nothing yet".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Stamp {
+    pub(super) lane: usize,
+    pub(super) tick: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    now: u64,
+    /// For each lane, the last tick that the host knows to be over.
+    known: Vec<u64>,
+    /// Lanes of dead streams, which accesses may still refer to.
+    retired: Vec<usize>,
+    free: Vec<usize>,
+}
+
+impl Lanes {
+    /// The clock of a new stream.
+    pub(super) fn open(&mut self) -> Clock {
+        let lane = self.free.pop().unwrap_or_else(|| {
+            self.known.push(0);
+            self.known.len() - 1
+        });
+        Clock { own: Stamp { lane, tick: 0 }, others: Arc::default() }
+    }
+
+    pub(super) fn close(&mut self, clock: &Clock) {
+        let list = if self.knows(clock.own) { &mut self.free } else { &mut self.retired };
+        list.push(clock.own.lane);
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.known.len()
+    }
+
+    /// Frees the lanes of dead streams, except those that are `needed`.
+    pub(super) fn recycle(&mut self, needed: &[bool]) {
+        for lane in self.retired.extract_if(.., |lane| !needed[*lane]) {
+            // No access can tell the difference, and it lets clocks drop the lane.
+            self.known[lane] = self.now;
+            self.free.push(lane);
+        }
+    }
+
+    pub(super) fn knows(&self, stamp: Stamp) -> bool {
+        self.known[stamp.lane] >= stamp.tick
+    }
+
+    pub(super) fn knows_all(&self, clock: &Clock) -> bool {
+        clock.stamps().all(|stamp| self.knows(stamp))
+    }
+
+    /// The host has seen the end of all that `clock` is ordered after.
+    pub(super) fn learn(&mut self, clock: &mut Clock) {
+        for Stamp { lane, tick } in clock.stamps() {
+            self.known[lane] = self.known[lane].max(tick);
+        }
+        if !clock.others.is_empty() {
+            clock.others = Arc::default();
+        }
+    }
+}
+
+/// Cloning is cheap, so that recording an event is.
+#[derive(Clone)]
+pub(super) struct Clock {
+    own: Stamp,
+    /// Sorted by lane, with one stamp for each.
+    others: Arc<Vec<Stamp>>,
+}
+
+impl Clock {
+    fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        self.others.iter().copied().chain([self.own])
+    }
+
+    /// Stamps the stream's next piece of work.
+    pub(super) fn advance(&mut self, lanes: &mut Lanes) -> Stamp {
+        lanes.now += 1;
+        self.own.tick = lanes.now;
+        self.own
+    }
+
+    /// Whether work enqueued at this clock starts after the stamped work has ended.
+    pub(super) fn follows(&self, stamp: Stamp, lanes: &Lanes) -> bool {
+        stamp.lane == self.own.lane
+            || lanes.knows(stamp)
+            || position(&self.others, stamp).is_ok_and(|at| self.others[at].tick >= stamp.tick)
+    }
+
+    pub(super) fn join(&mut self, other: &Self, lanes: &Lanes) {
+        let mut news: Vec<_> = other.stamps().filter(|&s| !self.follows(s, lanes)).collect();
+        if news.is_empty() {
+            return;
+        }
+        // A stream that gathers from very many others must not pay for all of them at each wait.
+        if let Some(others) = Arc::get_mut(&mut self.others)
+            && news.len() * 16 < others.len()
+        {
+            for stamp in news {
+                match position(others, stamp) {
+                    Ok(at) => others[at] = others[at].max(stamp),
+                    Err(at) => others.insert(at, stamp),
+                }
+            }
+            return;
+        }
+        news.extend(self.others.iter().filter(|&&stamp| !lanes.knows(stamp)));
+        keep_latest(&mut news, |stamp| *stamp);
+        self.others = Arc::new(news);
+    }
+}
+
+fn position(stamps: &[Stamp], stamp: Stamp) -> Result<usize, usize> {
+    stamps.binary_search_by_key(&stamp.lane, |other| other.lane)
+}
+
+/// Sorts by lane, and keeps the latest item of each.
+pub(super) fn keep_latest<T>(items: &mut Vec<T>, stamp: impl Fn(&T) -> Stamp) {
+    // The stable sort merges sorted runs in linear time.
+    items.sort_by_key(|item| (stamp(item).lane, std::cmp::Reverse(stamp(item).tick)));
+    items.dedup_by_key(|item| stamp(item).lane);
+}

@@ -1,0 +1,126 @@
+//! The work that a stream can be given: which bytes it touches, and running it.
+
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::{mem, ptr, slice};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::memory::{Side, span};
+use super::{Checked, Stop, violation};
+use crate::backend::{Address, Direction, Transfer, os};
+use crate::error::Error;
+
+const ALIGNMENT: usize = 256;
+
+type Body = dyn Fn(&[&[u8]], &mut [&mut [u8]]) + Send + Sync;
+
+pub(super) enum Work {
+    Copy(Transfer),
+    Zero(Address, usize),
+    Kernel { inputs: Vec<(Address, usize)>, outputs: Vec<(Address, usize)>, body: Box<Body> },
+}
+
+pub(super) struct Touch {
+    pub(super) range: Range<Address>,
+    pub(super) side: Side,
+    pub(super) write: bool,
+}
+
+impl Touch {
+    fn new(address: Address, len: usize, side: Side, write: bool) -> Checked<Self> {
+        Ok(Self { range: span(address, len)?, side, write })
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.range.start < other.range.end && other.range.start < self.range.end
+    }
+}
+
+impl Work {
+    pub(super) fn name(&self) -> &'static str {
+        match self {
+            Self::Copy(Transfer { direction: Direction::Up, .. }) => "an upload",
+            Self::Copy(Transfer { direction: Direction::Down, .. }) => "a download",
+            Self::Copy(_) => "a copy",
+            Self::Zero(..) => "a fill",
+            Self::Kernel { .. } => "a kernel",
+        }
+    }
+
+    /// The ranges that the work reads and writes, if they make sense together.
+    pub(super) fn touches(&self) -> Checked<SmallVec<[Touch; 4]>> {
+        match self {
+            &Self::Copy(Transfer { direction, to, from, len }) => {
+                let side = |pinned| if direction == pinned { Side::Pinned } else { Side::Device };
+                let source = Touch::new(from, len, side(Direction::Up), false)?;
+                let target = Touch::new(to, len, side(Direction::Down), true)?;
+                if source.overlaps(&target) && (to >= from || (to | from | len) % ALIGNMENT != 0) {
+                    violation!(
+                        "the copy from {:#x?} to {:#x?} overlaps itself, so it must go downward \
+                         and be aligned to {ALIGNMENT} bytes",
+                        source.range,
+                        target.range
+                    );
+                }
+                Ok(smallvec![source, target])
+            }
+            &Self::Zero(address, len) => {
+                Ok(smallvec![Touch::new(address, len, Side::Device, true)?])
+            }
+            Self::Kernel { inputs, outputs, .. } => {
+                let mut touches = SmallVec::<[Touch; 4]>::new();
+                for (ranges, write) in [(inputs, false), (outputs, true)] {
+                    for &(address, len) in ranges.iter().filter(|&&(_, len)| len > 0) {
+                        let touch = Touch::new(address, len, Side::Device, write)?;
+                        if write && touches.iter().any(|other| other.overlaps(&touch)) {
+                            return Err(Stop::Failed(Error::Conflict));
+                        }
+                        touches.push(touch);
+                    }
+                }
+                Ok(touches)
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// [`touches`](Self::touches) succeeded, and its ranges are host memory that nothing else is
+    /// using in a way that conflicts.
+    pub(super) unsafe fn run(&self) -> Checked<()> {
+        // SAFETY: the caller vouches for the ranges. `ptr::copy` allows overlap, and `touches` lets
+        // no output of a kernel overlap another of its ranges.
+        unsafe {
+            match self {
+                Self::Copy(copy) => {
+                    ptr::copy(os::pointer(copy.from), os::pointer(copy.to), copy.len);
+                }
+                &Self::Zero(address, len) => os::pointer(address).write_bytes(0, len),
+                Self::Kernel { inputs, outputs, body } => {
+                    let read = |&(at, len): &_| slice::from_raw_parts(start(at, len), len);
+                    let write = |&(at, len): &_| slice::from_raw_parts_mut(start(at, len), len);
+                    let inputs: SmallVec<[_; 4]> = inputs.iter().map(read).collect();
+                    let mut outputs: SmallVec<[_; 4]> = outputs.iter().map(write).collect();
+                    return contain(|| body(&inputs, &mut outputs));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An empty range may have any address, but its slice must be aligned for every element type.
+fn start(address: Address, len: usize) -> *mut u8 {
+    if len == 0 { ptr::without_provenance_mut(ALIGNMENT) } else { os::pointer(address) }
+}
+
+fn contain(kernel: impl FnOnce()) -> Checked<()> {
+    let Err(payload) = panic::catch_unwind(AssertUnwindSafe(kernel)) else { return Ok(()) };
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let message = format!("a kernel panicked: {text}");
+    // The payload's own drop may panic too.
+    panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(mem::forget);
+    Err(Stop::Panic(message))
+}
