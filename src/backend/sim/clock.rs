@@ -12,7 +12,7 @@
 use std::sync::Arc;
 
 /// Names one piece of work. Tick 0 is "nothing yet".
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Stamp {
     pub(super) lane: usize,
     pub(super) tick: u64,
@@ -26,6 +26,8 @@ pub(super) struct Lanes {
     /// Lanes of dead streams, which accesses may still refer to.
     retired: Vec<usize>,
     free: Vec<usize>,
+    /// Stamps joined while dead streams may have lengthened clocks, which calls for a sweep.
+    pub(super) effort: usize,
 }
 
 impl Lanes {
@@ -49,6 +51,7 @@ impl Lanes {
 
     /// Frees the lanes of dead streams, except those that are `needed`.
     pub(super) fn recycle(&mut self, needed: &[bool]) {
+        self.effort = 0;
         for lane in self.retired.extract_if(.., |lane| !needed[*lane]) {
             // No access can tell the difference, and it lets clocks drop the lane.
             self.known[lane] = self.now;
@@ -102,36 +105,56 @@ impl Clock {
             || position(&self.others, stamp).is_ok_and(|at| self.others[at].tick >= stamp.tick)
     }
 
-    pub(super) fn join(&mut self, other: &Self, lanes: &Lanes) {
-        let mut news: Vec<_> = other.stamps().filter(|&s| !self.follows(s, lanes)).collect();
-        if news.is_empty() {
-            return;
+    pub(super) fn join(&mut self, other: &Self, lanes: &mut Lanes) {
+        if !lanes.retired.is_empty() {
+            lanes.effort += other.others.len();
         }
         // A stream that gathers from very many others must not pay for all of them at each wait.
-        if let Some(others) = Arc::get_mut(&mut self.others)
-            && news.len() * 16 < others.len()
-        {
-            for stamp in news {
-                match position(others, stamp) {
-                    Ok(at) => others[at] = others[at].max(stamp),
-                    Err(at) => others.insert(at, stamp),
-                }
-            }
+        if other.others.len() * 16 <= self.others.len() {
+            other.others.iter().for_each(|&stamp| self.raise(stamp, lanes));
+        } else {
+            self.others = Arc::new(merge(&self.others, &other.others, lanes));
+        }
+        self.raise(other.own, lanes);
+    }
+
+    fn raise(&mut self, stamp: Stamp, lanes: &Lanes) {
+        if self.follows(stamp, lanes) {
             return;
         }
-        news.extend(self.others.iter().filter(|&&stamp| !lanes.knows(stamp)));
-        keep_latest(&mut news, |stamp| *stamp);
-        self.others = Arc::new(news);
+        let others = Arc::make_mut(&mut self.others);
+        // Pruning only when the list is full, and then leaving room, spreads its cost.
+        if others.len() == others.capacity() {
+            others.retain(|&stamp| !lanes.knows(stamp));
+            others.reserve_exact(others.len() + 1);
+        }
+        match position(others, stamp) {
+            Ok(at) => others[at] = stamp,
+            Err(at) => others.insert(at, stamp),
+        }
     }
+}
+
+/// The later stamp of each lane, without those that the host knows.
+fn merge(mut left: &[Stamp], mut right: &[Stamp], lanes: &Lanes) -> Vec<Stamp> {
+    let mut merged = Vec::with_capacity(left.len().max(right.len()) + 1);
+    while let ([a, ..], [b, ..]) = (left, right) {
+        let lane = a.lane.min(b.lane);
+        let mut tick = 0;
+        if a.lane == lane {
+            (tick, left) = (a.tick, &left[1..]);
+        }
+        if b.lane == lane {
+            (tick, right) = (tick.max(b.tick), &right[1..]);
+        }
+        if !lanes.knows(Stamp { lane, tick }) {
+            merged.push(Stamp { lane, tick });
+        }
+    }
+    merged.extend(left.iter().chain(right).filter(|&&stamp| !lanes.knows(stamp)));
+    merged
 }
 
 fn position(stamps: &[Stamp], stamp: Stamp) -> Result<usize, usize> {
     stamps.binary_search_by_key(&stamp.lane, |other| other.lane)
-}
-
-/// Sorts by lane, and keeps the latest item of each.
-pub(super) fn keep_latest<T>(items: &mut Vec<T>, stamp: impl Fn(&T) -> Stamp) {
-    // The stable sort merges sorted runs in linear time.
-    items.sort_by_key(|item| (stamp(item).lane, std::cmp::Reverse(stamp(item).tick)));
-    items.dedup_by_key(|item| stamp(item).lane);
 }

@@ -47,7 +47,7 @@ impl Gpu {
     /// Keeps the simulator's own memory bounded. It follows every call.
     pub(super) fn tidy(&mut self) -> Checked<()> {
         self.shadow.effort += 1;
-        if self.shadow.effort > self.sweep_at {
+        if self.shadow.effort + self.streams.lanes.effort > self.sweep_at {
             let left = self.streams.sweep() + self.shadow.sweep(&mut self.streams.lanes);
             self.sweep_at = SWEEP_FLOOR + 4 * left;
         }

@@ -1,4 +1,4 @@
-//! The memory that a device has handed out: reservations with their pages, slabs and pinned buffers.
+//! What a device has handed out: reservations with their pages, slabs and pinned buffers.
 //!
 //! Backed memory is the host's, at the same addresses. Unbacked device memory has made-up addresses
 //! above any of the host's, in a window for each device.
@@ -92,7 +92,7 @@ impl Memory {
         self.foreign = bytes.min(self.available() + self.foreign);
     }
 
-    /// Which memory holds all of `range`. Work may cross pages, but not from one region to the next.
+    /// Which memory holds all of `range`. It may cross pages, but not from region to region.
     pub(super) fn side(&self, range: &Range<Address>) -> Option<Side> {
         let (_, region) = self.regions.range(..=range.start).next_back()?;
         let (side, end) = match region.kind {

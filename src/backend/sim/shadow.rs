@@ -4,11 +4,12 @@
 //! if it is ordered after all of those, so whatever follows it follows them too. Accesses that the
 //! host knows to be over can conflict with nothing, and a sweep forgets them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use super::clock::{Lanes, Stamp, keep_latest};
+use super::clock::{Lanes, Stamp};
 use super::streams::StreamId;
 use crate::backend::Address;
 
@@ -42,7 +43,8 @@ impl Span {
         // Weeding only when the list is full keeps a read cheap however many streams share it.
         if self.reads.len() == self.reads.capacity() {
             self.reads.retain(|earlier| !ordered(earlier.stamp));
-            keep_latest(&mut self.reads, |access| access.stamp);
+            self.reads.sort_by_key(|read| (read.stamp.lane, Reverse(read.stamp.tick)));
+            self.reads.dedup_by_key(|read| read.stamp.lane);
             self.reads.reserve_exact(self.reads.len() + 1);
         }
         self.reads.push(read);
