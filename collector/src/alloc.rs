@@ -4,11 +4,10 @@
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
-use std::rc::Rc;
 
 use crate::collect::collect;
 use crate::kind::{self, Kind};
-use crate::object::{DEAD, Header, Object};
+use crate::object::{DEAD, Object};
 use crate::state::HeapState;
 use crate::{Gc, Heap, Trace, Weak, pool};
 
@@ -16,7 +15,7 @@ impl Heap {
     /// Moves `value` into the heap. Like all its variants, this is a safe point and may collect.
     #[inline]
     pub fn alloc<T: Trace + 'static>(&self, value: T) -> Gc<T> {
-        self.alloc_charged(value, 0)
+        sized(self.paced(), value, 0)
     }
 
     /// Like [`alloc`](Self::alloc), for a value that owns `bytes` of memory elsewhere. They count
@@ -27,10 +26,8 @@ impl Heap {
     /// let pixels = heap.alloc_charged(vec![0_u8; 1 << 20], 1 << 20);
     /// assert!(heap.stats().live_bytes > pixels.len());
     /// ```
-    #[inline]
     pub fn alloc_charged<T: Trace + 'static>(&self, value: T, bytes: usize) -> Gc<T> {
-        self.pace();
-        sized(self.state(), value, bytes)
+        sized(self.paced(), value, bytes)
     }
 
     /// Makes an object that holds a weak handle to itself. The handle upgrades once this returns.
@@ -48,8 +45,9 @@ impl Heap {
     /// assert!(Gc::ptr_eq(&widget, &widget.me.upgrade().unwrap()));
     /// ```
     pub fn alloc_cyclic<T: Trace + 'static>(&self, build: impl FnOnce(&Weak<T>) -> T) -> Gc<T> {
-        self.pace();
-        let object = reserve(self.state(), Kind::sized::<T>(), Layout::new::<T>(), 0);
+        let heap = self.paced();
+        let layout = Layout::new::<T>();
+        let object = pool::take(heap, Kind::sized::<T>(), layout, 0);
         // SAFETY: it takes the new header's weak count, and so frees the slot if `build` panics.
         let weak = unsafe { Weak::from_value(object.value()) };
         let value = build(&weak);
@@ -57,7 +55,7 @@ impl Heap {
         // SAFETY: the slot was laid out for a `T`, and the count just added is the strong handles'.
         unsafe {
             object.value().write(value);
-            activate(self.state(), object.value())
+            activate(heap, object.value(), pool::slot_bytes(layout))
         }
     }
 
@@ -76,78 +74,78 @@ impl Heap {
     ) -> Gc<[T]> {
         // The iterator may panic, collect or misstate its length, so it finishes first.
         let mut elements = Vec::from_iter(elements);
-        self.pace();
+        let heap = self.paced();
         let layout = kind::slice_layout(&elements);
-        let object = reserve(self.state(), Kind::slice::<T>(), layout, 0);
+        let object = pool::take(heap, Kind::slice::<T>(), layout, 0);
         // SAFETY: the slot was laid out for these elements, and the vector gives them up.
         unsafe {
             let source = NonNull::from(elements.as_slice()).cast::<T>();
             source.copy_to_nonoverlapping(object.value(), elements.len());
             kind::slice_length(object).write(elements.len());
             elements.set_len(0);
-            activate(self.state(), kind::slice(object))
+            activate(heap, kind::slice(object), pool::slot_bytes(layout))
         }
     }
 
     /// Copies `text` into one object, with no indirection.
     pub fn alloc_str(&self, text: &str) -> Gc<str> {
-        self.pace();
+        let heap = self.paced();
         // Text has nothing to trace or drop, so only its handles need its length.
         let layout = Layout::for_value(text);
-        let object = reserve(self.state(), Kind::sized::<()>(), layout, 0);
+        let object = pool::take(heap, Kind::sized::<()>(), layout, 0);
         let bytes = NonNull::slice_from_raw_parts(object.value::<u8>(), text.len());
         // SAFETY: the slot was laid out for these bytes, which are UTF-8.
         unsafe {
             (NonNull::from(text).cast::<u8>()).copy_to_nonoverlapping(bytes.cast(), text.len());
-            activate(self.state(), NonNull::new_unchecked(bytes.as_ptr() as *mut str))
+            let value = NonNull::new_unchecked(bytes.as_ptr() as *mut str);
+            activate(heap, value, pool::slot_bytes(layout))
         }
     }
 
+    /// The safe point that comes before every allocation.
     #[inline]
-    fn pace(&self) {
+    fn paced(&self) -> &HeapState {
         let heap = self.state();
-        let (paced, requested) = (heap.pacing.due(), heap.remote.pending());
-        if let Some(depth) = paced.max(requested) {
-            collect(heap, depth);
+        if heap.pacing.is_due() || heap.remote.pending().is_some() {
+            collect_due(heap);
         }
+        heap
+    }
+}
+
+#[cold]
+fn collect_due(heap: &HeapState) {
+    if let Some(depth) = heap.pacing.due().max(heap.remote.pending()) {
+        collect(heap, depth);
     }
 }
 
 /// Allocates without a safe point.
-#[inline]
-pub(crate) fn sized<T: Trace + 'static>(heap: &Rc<HeapState>, value: T, charge: usize) -> Gc<T> {
-    let object = reserve(heap, Kind::sized::<T>(), Layout::new::<T>(), charge);
+#[inline(always)]
+pub(crate) fn sized<T: Trace + 'static>(heap: &HeapState, value: T, charge: usize) -> Gc<T> {
+    let layout = Layout::new::<T>();
+    let object = pool::take(heap, Kind::sized::<T>(), layout, charge);
+    let bytes = pool::slot_bytes(layout).saturating_add(charge);
     // SAFETY: the slot was laid out for a `T`.
     unsafe {
         object.value().write(value);
-        activate(heap, object.value())
-    }
-}
-
-/// A header under construction, with room for a value after it.
-#[inline]
-fn reserve(heap: &Rc<HeapState>, kind: &'static Kind, value: Layout, charge: usize) -> Object {
-    let slot = pool::take(heap, value, charge);
-    // SAFETY: the slot is new, and stays until the header's weak count is dropped.
-    unsafe {
-        slot.header.write(Header::new(kind, slot.page_offset));
-        Object::new(slot.header)
+        activate(heap, object.value(), bytes)
     }
 }
 
 /// # Safety
 ///
-/// `value` has been written, as its kind expects, to a slot that `reserve` took from `heap`. The
+/// `value` has been written, as its kind expects, to a slot taken from `heap`. The
 /// caller hands over a weak count.
 #[inline]
-unsafe fn activate<T: ?Sized>(heap: &HeapState, value: NonNull<T>) -> Gc<T> {
+unsafe fn activate<T: ?Sized>(heap: &HeapState, value: NonNull<T>, bytes: usize) -> Gc<T> {
     // SAFETY: the caller's promise.
     unsafe {
         let object = Object::of(value);
         object.clear(DEAD);
         object.strong.set(1);
-        let bytes = object.page().object_bytes();
-        heap.generations.add(object);
+        debug_assert_eq!(bytes, object.page().object_bytes.get());
+        object.birth.set(heap.generations.epoch());
         heap.counters.allocated(bytes);
         heap.pacing.allocated(bytes);
         Gc::from_value(value)

@@ -12,10 +12,9 @@
 //! garbage: moving a handle into an object takes a borrow of that object, so only a drop can cut a
 //! cycle's last tie. A structure that is merely being built is never traced by young collections.
 
-use std::cell::Cell;
 use std::time::Instant;
 
-use crate::object::{CANDIDATE, OLD, SUSPECT};
+use crate::object::CANDIDATE;
 use crate::state::HeapState;
 use crate::{Collection, Depth, Tracer, finalizer, release};
 
@@ -35,24 +34,33 @@ fn run(heap: &HeapState, depth: Depth) -> Collection {
 
     let tracing = AbortOnUnwind;
     let mut tracer = Tracer::new(heap, depth);
-    let survivors = Cell::new(count(heap, depth, &mut tracer));
-    let traced = tracer.mark();
+    match depth {
+        // SAFETY: tracing neither allocates objects nor drops handles (rule 4 of `Trace`).
+        Depth::Full => unsafe { heap.pool.for_each_object(|object| tracer.count_from(object)) },
+        Depth::Young => {
+            // Joining the traced set takes an object off the list.
+            while let Some(suspect) = heap.generations.first_suspect() {
+                tracer.count_from(suspect);
+            }
+        }
+    }
+    let (traced, marked) = tracer.mark();
     std::mem::forget(tracing);
+    heap.generations.start_epoch(depth, before.allocated_objects);
 
     let traced_objects = traced.len();
-    let garbage = (traced.into_iter()).filter(|object| object.is(CANDIDATE)).inspect(|object| {
-        object.clear(CANDIDATE);
-        survivors.set(survivors.get() - usize::from(!object.is(OLD)));
-    });
-    let mut promoted = 0;
-    let promote = || promoted = heap.generations.promote(survivors.get());
+    let garbage = (traced.into_iter())
+        .filter(|object| object.is(CANDIDATE))
+        .take(traced_objects - marked)
+        .inspect(|object| object.clear(CANDIDATE));
     // SAFETY: a reference into an object is borrowed from a handle, that handle perhaps from another
     // object, and so on back to a handle outside the traced set. Its object is therefore marked.
-    unsafe { release::sweep(garbage, promote) };
+    unsafe { release::sweep(garbage) };
 
     let (after, pause) = (heap.counters.snapshot(), start.elapsed());
-    heap.pacing.collected(depth, after.live_bytes);
-    heap.counters.collected(depth, promoted, pause);
+    let may_hold_garbage = heap.generations.may_hold_garbage();
+    heap.pacing.collected(depth, after.live_bytes, may_hold_garbage);
+    heap.counters.collected(depth, pause);
     Collection {
         ran: true,
         traced_objects,
@@ -60,25 +68,6 @@ fn run(heap: &HeapState, depth: Depth) -> Collection {
         panics: (after.panics - before.panics) as usize,
         pause,
     }
-}
-
-/// Step 1. The same walk ages the young objects, and returns their number.
-fn count(heap: &HeapState, depth: Depth, tracer: &mut Tracer) -> usize {
-    let full = depth == Depth::Full;
-    if full {
-        // SAFETY: tracing neither allocates objects nor drops handles (rule 4 of `Trace`).
-        unsafe { heap.generations.old() }.for_each(|object| tracer.count_from(object));
-    }
-    let mut young = 0;
-    // SAFETY: as above.
-    for object in unsafe { heap.generations.young() } {
-        young += 1;
-        object.grow_older();
-        if full || object.is(SUSPECT) {
-            tracer.count_from(object);
-        }
-    }
-    young
 }
 
 /// Marks left half done would mislead the next collection of any heap on this thread.

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::object::{FINALIZED, Object};
+use crate::object::{HAS_FINALIZER, Object};
 use crate::state::HeapState;
 use crate::{Gc, release};
 
@@ -86,10 +86,9 @@ impl<T: ?Sized> Gc<T> {
     /// ```
     pub fn add_finalizer(this: &Self, finalizer: impl FnOnce() + 'static) {
         let object = this.object();
-        let finalizer =
-            Finalizer { run: Box::new(finalizer), heap: Rc::clone(&object.page().heap) };
+        let finalizer = Finalizer { run: Box::new(finalizer), heap: object.heap().share() };
         if Gc::try_deref(this).is_some() {
-            object.set(FINALIZED);
+            object.set(HAS_FINALIZER);
             let mut table = object.heap().finalizers.0.borrow_mut();
             table.entry(object).or_default().push(finalizer);
         } else {

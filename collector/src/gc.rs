@@ -59,8 +59,11 @@ impl<T: ?Sized> Gc<T> {
     /// The value, or `None` if the object is [dead](Gc#dead-objects).
     #[inline]
     pub fn try_deref(this: &Self) -> Option<&T> {
+        if this.object().is(DEAD) {
+            return None;
+        }
         // SAFETY: a live object has its value, and cannot die while a handle to it is borrowed.
-        (!this.object().is(DEAD)).then(|| unsafe { this.value.as_ref() })
+        Some(unsafe { this.value.as_ref() })
     }
 
     /// A handle that does not keep the object alive.

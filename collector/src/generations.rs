@@ -1,77 +1,90 @@
-//! The young and the old objects of a heap.
+//! Which objects are young, and which of those a young collection starts from.
 //!
-//! The young list is in order of allocation, so those due for promotion are always at its front.
+//! An object records the epoch of its birth, and each collection starts a new epoch, so objects age
+//! without being touched. Should the epoch wrap, an old object passes for young, which is harmless.
 
-use std::iter;
+use std::cell::Cell;
 
-use crate::list::List;
-use crate::object::{Header, OLD, Object};
+use crate::Depth;
+use crate::list::{self, List};
+use crate::object::{Header, OLD_SUSPECT, Object, SUSPECT};
 
 /// An interpreter's current frames are alive at every collection and dead soon after, so surviving
 /// once or twice means little.
-const SURVIVALS_TO_PROMOTE: u16 = 4;
-/// Pacing stays below this. It bounds the next pause after a scope without collections.
-const MAX_YOUNG_SURVIVORS: usize = 32 << 10;
+const SURVIVALS_TO_PROMOTE: u32 = 4;
+/// Pacing keeps an epoch well below this, but a scope without collections may not.
+const LARGE_EPOCH_OBJECTS: u64 = 32 << 10;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Epoch(u32);
+
+impl Epoch {
+    #[inline]
+    pub(crate) fn sees_young(self, object: Object) -> bool {
+        self.0.wrapping_sub(object.birth.get().0) < SURVIVALS_TO_PROMOTE
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Generations {
-    young: List<Header>,
-    old: List<Header>,
+    epoch: Cell<Epoch>,
+    allocated_before_epoch: Cell<u64>,
+    suspects: List<Header>,
+    /// Whether any object, young or old, has lost a handle since the last full collection.
+    disturbed: Cell<bool>,
 }
 
 impl Generations {
-    /// # Safety
-    ///
-    /// `object` is of this heap and has just come alive.
     #[inline]
-    pub(crate) unsafe fn add(&self, object: Object) {
-        // SAFETY: it is in no list yet, is unlinked when it dies, and its page keeps the list.
-        unsafe { self.young.push_back(object.header()) };
+    pub(crate) fn epoch(&self) -> Epoch {
+        self.epoch.get()
     }
 
-    /// # Safety
-    ///
-    /// No object is added or killed while the iterator is in use.
-    pub(crate) unsafe fn young(&self) -> impl Iterator<Item = Object> {
-        // SAFETY: the caller's promise.
-        unsafe { walk(&self.young) }
+    /// False if a full collection is sure to find nothing.
+    pub(crate) fn may_hold_garbage(&self) -> bool {
+        self.disturbed.get()
     }
 
-    /// # Safety
-    ///
-    /// As for `young`.
-    pub(crate) unsafe fn old(&self) -> impl Iterator<Item = Object> {
-        // SAFETY: the caller's promise.
-        unsafe { walk(&self.old) }
-    }
-
-    /// Promotes those of the `survivors` young objects that are due, and returns how many.
-    pub(crate) fn promote(&self, survivors: usize) -> usize {
-        let excess = survivors.saturating_sub(MAX_YOUNG_SURVIVORS);
-        let (mut promoted, mut last) = (0, None);
-        // SAFETY: the loop changes only flags.
-        for object in unsafe { self.young() } {
-            if promoted >= excess && object.age() < SURVIVALS_TO_PROMOTE {
-                break;
-            }
-            object.set(OLD);
-            promoted += 1;
-            last = Some(object);
+    /// `allocated` is the number of objects that the heap has ever made.
+    pub(crate) fn start_epoch(&self, after: Depth, allocated: u64) {
+        if after == Depth::Full {
+            self.disturbed.set(false);
         }
-        if let Some(last) = last {
-            // SAFETY: it was just seen in the young list.
-            unsafe { self.young.move_front(last.header(), &self.old) };
-        }
-        promoted
+        let born = allocated - self.allocated_before_epoch.replace(allocated);
+        // A large batch is promoted at once, or it would lengthen the next few pauses too.
+        let large = born > LARGE_EPOCH_OBJECTS;
+        let step = if large { SURVIVALS_TO_PROMOTE } else { 1 };
+        self.epoch.set(Epoch(self.epoch().0.wrapping_add(step)));
+    }
+
+    /// Every suspect is young, since each collection empties the list before the epoch ends.
+    #[inline]
+    pub(crate) fn first_suspect(&self) -> Option<Object> {
+        // SAFETY: a header in a list is allocated.
+        (self.suspects.first()).map(|header| unsafe { Object::new(header) })
     }
 }
 
-/// # Safety
-///
-/// The list does not change while the iterator is in use.
-unsafe fn walk(list: &List<Header>) -> impl Iterator<Item = Object> {
-    // SAFETY: each header comes from the list and is still in it.
-    iter::successors(list.first(), |&header| unsafe { list.after(header) })
-        // SAFETY: a header in a list is allocated.
-        .map(|header| unsafe { Object::new(header) })
+/// Notes that a live object, not yet a suspect, has lost a handle but not its last.
+#[inline(never)]
+pub(crate) fn suspect(object: Object) {
+    let generations = &object.heap().generations;
+    generations.disturbed.set(true);
+    if generations.epoch().sees_young(object) {
+        object.set(SUSPECT);
+        // SAFETY: its links are unused, it is cleared when it dies, and its page keeps the list.
+        unsafe { generations.suspects.push_back(object.header()) };
+    } else {
+        object.set(OLD_SUSPECT);
+    }
+}
+
+/// Takes `object` off the list of suspects if it is there, which frees its links for other uses.
+#[inline]
+pub(crate) fn clear_suspect(object: Object) {
+    if object.is(SUSPECT) {
+        object.clear(SUSPECT);
+        // SAFETY: the flag says that it is in the list.
+        unsafe { list::unlink(object.header()) };
+    }
 }

@@ -25,30 +25,24 @@ use crate::{Collection, Depth, HeapStats, Remote};
 /// drop(pair);
 /// assert_eq!(heap.stats().live_objects, 0);
 /// ```
-#[derive(Clone, Default)]
-pub struct Heap(Rc<Owner>);
-
-/// Counts the handles apart from the pages, which hold the state too.
-#[derive(Default)]
-struct Owner(Rc<HeapState>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        collect(&self.0, Depth::Full);
-        self.0.remote.close();
-        self.0.pool.close();
-    }
-}
+pub struct Heap(Rc<HeapState>);
 
 impl Heap {
     /// An empty heap.
     pub fn new() -> Self {
-        Self::default()
+        Self::handle(HeapState::new())
     }
 
     #[inline]
-    pub(crate) fn state(&self) -> &Rc<HeapState> {
-        &self.0.0
+    fn handle(state: Rc<HeapState>) -> Self {
+        // The `Rc`'s own count is larger, so it would abort before this one could overflow.
+        state.handles.set(state.handles.get() + 1);
+        Self(state)
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &HeapState {
+        &self.0
     }
 
     /// Frees every unreachable object.
@@ -62,7 +56,7 @@ impl Heap {
     /// Frees the unreachable young objects, in a time that does not depend on the old ones.
     ///
     /// An object is young until it has survived four collections. Whatever an old object refers to
-    /// is kept, and so is whatever lies in an object's containers past about 8,000 elements.
+    /// is kept. So is whatever a container holds if it takes its object past 8,192 elements.
     pub fn collect_young(&self) -> Collection {
         collect(self.state(), Depth::Young)
     }
@@ -109,6 +103,32 @@ impl Heap {
     }
 }
 
+impl Default for Heap {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Clone for Heap {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::handle(Rc::clone(&self.0))
+    }
+}
+
+impl Drop for Heap {
+    #[inline]
+    fn drop(&mut self) {
+        let state = self.state();
+        state.handles.set(state.handles.get() - 1);
+        if state.handles.get() == 0 {
+            collect(state, Depth::Full);
+            state.remote.close();
+            state.pool.close();
+        }
+    }
+}
+
 impl fmt::Debug for Heap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Heap").field(&self.stats()).finish()
@@ -117,13 +137,14 @@ impl fmt::Debug for Heap {
 
 /// A handle that does not keep its [`Heap`] alive.
 #[derive(Clone)]
-pub struct WeakHeap(rc::Weak<Owner>);
+pub struct WeakHeap(rc::Weak<HeapState>);
 
 impl WeakHeap {
     /// The heap, unless its last handle has been dropped.
     #[inline]
     pub fn upgrade(&self) -> Option<Heap> {
-        self.0.upgrade().map(Heap)
+        let state = self.0.upgrade()?;
+        (state.handles.get() > 0).then(|| Heap::handle(state))
     }
 }
 

@@ -50,7 +50,7 @@ pub(crate) fn slice_layout<T>(elements: &[T]) -> Layout {
 pub(crate) fn slice_length(object: Object) -> NonNull<usize> {
     // SAFETY: the slot starts at the header and is `slot_bytes` long.
     unsafe {
-        let end = object.header().byte_add(object.page().slot_bytes());
+        let end = object.header().byte_add(object.page().slot_bytes.get());
         end.cast::<usize>().sub(1)
     }
 }

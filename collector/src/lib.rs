@@ -35,6 +35,7 @@ mod kind;
 mod list;
 mod object;
 mod pacing;
+mod page;
 mod pool;
 mod release;
 mod remote;

@@ -2,28 +2,27 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
+/// While its node is in no list, the two words hold a tally and a stack link instead.
+#[derive(Default)]
 pub(crate) struct Links {
-    prev: Cell<NonNull<Links>>,
-    next: Cell<NonNull<Links>>,
+    prev: Cell<*mut Links>,
+    next: Cell<*mut Links>,
 }
 
 impl Links {
-    pub(crate) const fn unlinked() -> Self {
-        Self { prev: Cell::new(NonNull::dangling()), next: Cell::new(NonNull::dangling()) }
+    #[inline]
+    pub(crate) fn tally(&self) -> usize {
+        self.prev.get().addr()
     }
 
-    /// Lets a node that is in no list point to another, for a singly linked stack.
+    /// # Safety
+    ///
+    /// The node is in no list.
     #[inline]
-    pub(crate) fn chain(&self, next: Option<NonNull<()>>) {
-        self.next.set(next.map_or(NonNull::dangling(), NonNull::cast));
-    }
-
-    #[inline]
-    pub(crate) fn chained(&self) -> Option<NonNull<()>> {
-        let next = self.next.get();
-        (next != NonNull::dangling()).then(|| next.cast())
+    pub(crate) unsafe fn set_tally(&self, tally: usize) {
+        self.prev.set(ptr::without_provenance_mut(tally));
     }
 }
 
@@ -38,74 +37,62 @@ pub(crate) unsafe trait Node: Sized {
 
 /// Every node in a list is allocated: the contract of `push_back`, on which the rest relies.
 pub(crate) struct List<T> {
-    /// Boxed, because nodes point to it and the list may move.
-    sentinel: NonNull<Links>,
+    /// Null until the first node arrives, so that the list can be moved into place.
+    sentinel: Links,
     nodes: PhantomData<NonNull<T>>,
 }
 
 impl<T: Node> List<T> {
     #[inline]
     pub(crate) fn first(&self) -> Option<NonNull<T>> {
-        // SAFETY: the sentinel lives as long as the list.
-        self.node(unsafe { self.sentinel.as_ref() }.next.get())
+        // SAFETY: the sentinel is in the list.
+        unsafe { self.after(self.sentinel()) }
     }
 
     /// # Safety
     ///
-    /// `node` is in this list.
-    #[inline]
-    pub(crate) unsafe fn after(&self, node: NonNull<T>) -> Option<NonNull<T>> {
-        // SAFETY: a node in a list is allocated.
-        self.node(unsafe { links(node).as_ref() }.next.get())
+    /// The list does not change while the iterator is in use.
+    pub(crate) unsafe fn iter(&self) -> impl Iterator<Item = NonNull<T>> {
+        // SAFETY: each node came from the list and is still in it.
+        std::iter::successors(self.first(), |&node| unsafe { self.after(links(node)) })
     }
 
     /// # Safety
     ///
-    /// `node` is in no list. It and this list stay allocated until it is unlinked.
+    /// `node` is in no list. It and this list stay allocated until it is unlinked, and the list
+    /// never moves again.
     #[inline]
     pub(crate) unsafe fn push_back(&self, node: NonNull<T>) {
+        let last = self.sentinel.prev.get();
+        let last = if last.is_null() { self.sentinel() } else { last };
         // SAFETY: the node, the sentinel and the last node are all allocated.
         unsafe {
-            join(self.sentinel.as_ref().prev.get(), links(node));
-            join(links(node), self.sentinel);
-        }
-    }
-
-    /// Moves the nodes up to and including `last` to the back of `other`.
-    ///
-    /// # Safety
-    ///
-    /// `last` is in this list, and `other` is another list that lives as long as this one.
-    pub(crate) unsafe fn move_front(&self, last: NonNull<T>, other: &Self) {
-        // SAFETY: only sentinels and nodes in the two lists are touched.
-        unsafe {
-            let (first, last) = (self.sentinel.as_ref().next.get(), links(last));
-            join(self.sentinel, last.as_ref().next.get());
-            join(other.sentinel.as_ref().prev.get(), first);
-            join(last, other.sentinel);
+            join(last, links(node));
+            join(links(node), self.sentinel());
         }
     }
 
     #[inline]
-    fn node(&self, links: NonNull<Links>) -> Option<NonNull<T>> {
-        // SAFETY: all links but the sentinel lie `OFFSET` bytes into a `T`.
-        (links != self.sentinel).then(|| unsafe { links.byte_sub(T::OFFSET) }.cast())
+    fn sentinel(&self) -> *mut Links {
+        (&raw const self.sentinel).cast_mut()
+    }
+
+    /// # Safety
+    ///
+    /// `links` is in this list.
+    #[inline]
+    unsafe fn after(&self, links: *mut Links) -> Option<NonNull<T>> {
+        // SAFETY: all links in the list are allocated, and all but the sentinel lie inside a `T`.
+        unsafe {
+            let next = NonNull::new((*links).next.get())?;
+            (next.as_ptr() != self.sentinel()).then(|| next.byte_sub(T::OFFSET).cast())
+        }
     }
 }
 
 impl<T> Default for List<T> {
     fn default() -> Self {
-        let sentinel = NonNull::from(Box::leak(Box::new(Links::unlinked())));
-        // SAFETY: just allocated.
-        unsafe { join(sentinel, sentinel) };
-        Self { sentinel, nodes: PhantomData }
-    }
-}
-
-impl<T> Drop for List<T> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and a list outlives its nodes.
-        drop(unsafe { Box::from_raw(self.sentinel.as_ptr()) });
+        Self { sentinel: Links::default(), nodes: PhantomData }
     }
 }
 
@@ -116,30 +103,58 @@ impl<T> Drop for List<T> {
 pub(crate) unsafe fn unlink<T: Node>(node: NonNull<T>) {
     // SAFETY: the node and its neighbours are in a list, so allocated.
     unsafe {
-        let links = links(node).as_ref();
+        let links = &*links(node);
         join(links.prev.get(), links.next.get());
     }
 }
 
+/// A singly linked stack of nodes that are in no list. It needs no memory and no destructor.
+pub(crate) struct Stack<T>(Cell<Option<NonNull<T>>>);
+
+impl<T: Node> Stack<T> {
+    pub(crate) const fn new() -> Self {
+        Self(Cell::new(None))
+    }
+
+    /// # Safety
+    ///
+    /// `node` is in no list or stack, and stays allocated and out of them while it is in this one.
+    #[inline]
+    pub(crate) unsafe fn push(&self, node: NonNull<T>) {
+        let below = self.0.replace(Some(node));
+        let below = below.map_or(ptr::null_mut(), NonNull::as_ptr);
+        // SAFETY: the caller's promise.
+        unsafe { (*links(node)).next.set(below.cast()) };
+    }
+
+    #[inline]
+    pub(crate) fn pop(&self) -> Option<NonNull<T>> {
+        let node = self.0.get()?;
+        // SAFETY: a node in a stack is allocated.
+        let below = unsafe { (*links(node)).next.get() };
+        self.0.set(NonNull::new(below.cast()));
+        Some(node)
+    }
+
+    pub(crate) fn replace(&self, other: Self) -> Self {
+        Self(Cell::new(self.0.replace(other.0.get())))
+    }
+}
+
 /// Goes by offset, not by reference, so that the pointer stays valid for the node's whole page.
-///
-/// # Safety
-///
-/// `node` is allocated.
 #[inline]
-unsafe fn links<T: Node>(node: NonNull<T>) -> NonNull<Links> {
-    // SAFETY: the offset lies inside the node.
-    unsafe { node.byte_add(T::OFFSET) }.cast()
+fn links<T: Node>(node: NonNull<T>) -> *mut Links {
+    node.as_ptr().wrapping_byte_add(T::OFFSET).cast()
 }
 
 /// # Safety
 ///
 /// Both are allocated.
 #[inline]
-unsafe fn join(left: NonNull<Links>, right: NonNull<Links>) {
+unsafe fn join(left: *mut Links, right: *mut Links) {
     // SAFETY: the caller's promise.
     unsafe {
-        left.as_ref().next.set(right);
-        right.as_ref().prev.set(left);
+        (*left).next.set(right);
+        (*right).prev.set(left);
     }
 }

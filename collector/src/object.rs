@@ -8,42 +8,45 @@
 //! A handle points at the value, so it finds the header at one fixed distance whatever the type,
 //! sized or not.
 //!
-//! An object is `DEAD` while under construction, then alive, then `DEAD` for good. It is in one of
-//! its heap's generations exactly while it is alive. The header stays until the weak count is zero:
-//! the strong handles share one weak count, and the release queue holds one until the value is gone.
+//! An object is `DEAD` while under construction, then alive, then `DEAD` for good. The header stays
+//! until the weak count is zero: the strong handles share one weak count, and the release queue holds
+//! one until the value is gone.
+//!
+//! The header's links serve one purpose at a time: the list of suspects while `SUSPECT`, the tally
+//! of handles while `CANDIDATE`, the release queue once `DEAD`, and last the page's freed slots.
 
 use std::cell::Cell;
 use std::ops::Deref;
 use std::ptr::NonNull;
 
+use crate::generations::{self, Epoch};
 use crate::kind::Kind;
 use crate::list::{Links, Node};
-use crate::pool::{self, Page};
+use crate::page::Page;
+use crate::pool;
 use crate::release;
 use crate::state::HeapState;
 
-/// The low bits count the collections that a young object has survived.
-const AGE: u16 = 0xff;
 /// The value must not be touched through a handle.
-pub(crate) const DEAD: u16 = 1 << 8;
-pub(crate) const OLD: u16 = 1 << 9;
-/// Lost a handle, but not its last, since it was last traced.
-pub(crate) const SUSPECT: u16 = 1 << 10;
+pub(crate) const DEAD: u16 = 1 << 0;
+/// Young, and has lost a handle but not its last since it was last traced.
+pub(crate) const SUSPECT: u16 = 1 << 1;
+/// The same, but too old for a young collection.
+pub(crate) const OLD_SUSPECT: u16 = 1 << 2;
 /// In the traced set and not yet reached from a root. Never set while user code runs.
-pub(crate) const CANDIDATE: u16 = 1 << 11;
+pub(crate) const CANDIDATE: u16 = 1 << 3;
 /// A key in some weak map.
-pub(crate) const KEY: u16 = 1 << 12;
-pub(crate) const FINALIZED: u16 = 1 << 13;
+pub(crate) const KEY: u16 = 1 << 4;
+pub(crate) const HAS_FINALIZER: u16 = 1 << 5;
 
 #[repr(C, align(8))]
 pub(crate) struct Header {
     pub(crate) kind: &'static Kind,
-    /// Its place in a generation while alive, and in the release queue after.
     pub(crate) links: Links,
     pub(crate) strong: Cell<u32>,
     weak: Cell<u32>,
-    /// During tracing: how many of the strong handles lie inside the traced set.
-    pub(crate) internal: Cell<u32>,
+    /// The heap's epoch when the object came alive.
+    pub(crate) birth: Cell<Epoch>,
     flags: Cell<u16>,
     page_offset: u16,
 }
@@ -59,10 +62,10 @@ impl Header {
     pub(crate) fn new(kind: &'static Kind, page_offset: u16) -> Self {
         Self {
             kind,
-            links: Links::unlinked(),
+            links: Links::default(),
             strong: Cell::new(0),
             weak: Cell::new(1),
-            internal: Cell::new(0),
+            birth: Cell::default(),
             flags: Cell::new(DEAD),
             page_offset,
         }
@@ -82,17 +85,6 @@ impl Header {
     #[inline]
     pub(crate) fn clear(&self, flags: u16) {
         self.flags.set(self.flags.get() & !flags);
-    }
-
-    #[inline]
-    pub(crate) fn age(&self) -> u16 {
-        self.flags.get() & AGE
-    }
-
-    /// Promotion stops this long before the age could overflow into the flags.
-    #[inline]
-    pub(crate) fn grow_older(&self) {
-        self.flags.set(self.flags.get() + 1);
     }
 
     #[inline]
@@ -173,8 +165,8 @@ impl Object {
         if left == 0 {
             // SAFETY: that was the last strong count.
             unsafe { release::last_handle_dropped(self) };
-        } else {
-            self.set(SUSPECT);
+        } else if !self.is(SUSPECT | OLD_SUSPECT | DEAD) {
+            generations::suspect(self);
         }
     }
 

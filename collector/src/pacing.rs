@@ -2,7 +2,8 @@
 //!
 //! A young collection comes after a fixed number of bytes, whatever the size of the heap: that
 //! bounds its pause and keeps its objects in cache. A full one comes when the bytes that young
-//! collections leave behind have doubled, so its cost is constant for each byte allocated.
+//! collections leave behind have doubled, so its cost is constant for each byte allocated. It is
+//! put off while the heap only grows.
 
 use std::cell::Cell;
 
@@ -37,20 +38,24 @@ impl Pacing {
     }
 
     #[inline]
+    pub(crate) fn is_due(&self) -> bool {
+        self.allowance.get() == 0
+    }
+
     pub(crate) fn due(&self) -> Option<Depth> {
-        (self.allowance.get() == 0).then(|| match self.stress.get() {
+        self.is_due().then(|| match self.stress.get() {
             true => Depth::Full,
             false => self.next.get(),
         })
     }
 
-    pub(crate) fn collected(&self, depth: Depth, live_bytes: usize) {
+    pub(crate) fn collected(&self, depth: Depth, live_bytes: usize, may_hold_garbage: bool) {
         if depth == Depth::Full {
             let doubled = live_bytes.saturating_mul(2);
             self.full_at.set(doubled.max(MIN_FULL_BYTES));
         }
-        let grown = live_bytes > self.full_at.get();
-        self.next.set(if grown { Depth::Full } else { Depth::Young });
+        let full = may_hold_garbage && live_bytes > self.full_at.get();
+        self.next.set(if full { Depth::Full } else { Depth::Young });
         self.refill();
     }
 

@@ -8,23 +8,23 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr::NonNull;
 use std::{mem, thread};
 
-use crate::finalizer;
-use crate::list;
-use crate::object::{DEAD, FINALIZED, KEY, Object};
+use crate::list::Stack;
+use crate::object::{DEAD, HAS_FINALIZER, Header, KEY, Object};
+use crate::{finalizer, generations};
 
 type Panic = Box<dyn Any + Send>;
 
 thread_local! {
-    static QUEUE: Cell<Option<Object>> = const { Cell::new(None) };
+    static QUEUE: Stack<Header> = const { Stack::new() };
     static DRAINING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// # Safety
 ///
 /// The strong count has just reached zero.
+#[inline]
 pub(crate) unsafe fn last_handle_dropped(object: Object) {
     // SAFETY: the weak count that the strong handles shared is now ours, to drop or to pass on.
     unsafe {
@@ -55,23 +55,23 @@ fn drain_outermost() {
     }
 }
 
-/// Kills all of `garbage`, calls `before_drops`, and drops it. Panics go no further.
+/// Kills all of `garbage`, and then drops it. Panics go no further.
 ///
 /// # Safety
 ///
 /// The objects are distinct and alive, and no reference into any of them exists.
-pub(crate) unsafe fn sweep(garbage: impl Iterator<Item = Object>, before_drops: impl FnOnce()) {
+pub(crate) unsafe fn sweep(garbage: impl Iterator<Item = Object>) {
     // Inside a `Drop`, the outer queue is set aside: draining it here could recurse without end.
-    let outer = (QUEUE.take(), DRAINING.replace(true));
+    let outer = QUEUE.with(|queue| queue.replace(Stack::new()));
+    let was_draining = DRAINING.replace(true);
     for object in garbage {
         object.add_weak();
         // SAFETY: the caller's promise, and the weak count just added.
         unsafe { kill(object) };
     }
-    before_drops();
     drain(discard);
-    QUEUE.set(outer.0);
-    DRAINING.set(outer.1);
+    QUEUE.with(|queue| queue.replace(outer));
+    DRAINING.set(was_draining);
 }
 
 /// Whether this thread is inside an object's `Drop`.
@@ -84,21 +84,18 @@ pub(crate) fn is_draining() -> bool {
 /// The object is alive, no reference into it exists, and the caller hands over a weak count.
 #[inline]
 unsafe fn kill(object: Object) {
-    // SAFETY: a live object is in a generation.
-    unsafe { list::unlink(object.header()) };
+    generations::clear_suspect(object);
     object.set(DEAD);
-    let next = QUEUE.replace(Some(object));
-    object.links.chain(next.map(|next| next.header().cast()));
+    // SAFETY: a dead object never becomes a suspect, and the weak count keeps the header.
+    QUEUE.with(|queue| unsafe { queue.push(object.header()) });
 }
 
 #[inline]
 fn drain(mut on_panic: impl FnMut(Panic)) {
-    while let Some(object) = QUEUE.get() {
-        let next = object.links.chained().map(NonNull::cast);
+    while let Some(header) = QUEUE.with(Stack::pop) {
         // SAFETY: the queue holds a weak count on each of its objects.
-        QUEUE.set(next.map(|next| unsafe { Object::new(next) }));
-
-        if object.is(KEY | FINALIZED) {
+        let object = unsafe { Object::new(header) };
+        if object.is(KEY | HAS_FINALIZER) {
             notify(object);
         }
         // SAFETY: an object is killed once, and `DEAD` has kept every handle from the value since.
@@ -107,7 +104,7 @@ fn drain(mut on_panic: impl FnMut(Panic)) {
             object.heap().counters.panicked();
             on_panic(panic);
         }
-        object.heap().counters.freed(object.page().object_bytes());
+        object.heap().counters.freed(object.page().object_bytes.get());
         // SAFETY: the queue's own count.
         unsafe { object.drop_weak() };
     }

@@ -1,6 +1,7 @@
 //! Everything that belongs to one heap. Its `Heap` handles and its pages share it.
 
 use std::cell::Cell;
+use std::rc::{self, Rc};
 
 use crate::Remote;
 use crate::finalizer::Finalizers;
@@ -18,12 +19,16 @@ pub(crate) struct HeapState {
     pub(crate) remote: Remote,
     pub(crate) keys: Keys,
     pub(crate) finalizers: Finalizers,
+    /// The number of `Heap` handles.
+    pub(crate) handles: Cell<usize>,
     blocked: Cell<bool>,
+    me: rc::Weak<Self>,
 }
 
-impl Default for HeapState {
-    fn default() -> Self {
-        Self {
+impl HeapState {
+    /// The state holds intrusive lists, so it exists only where it cannot move.
+    pub(crate) fn new() -> Rc<Self> {
+        Rc::new_cyclic(|me| Self {
             pool: Pool::default(),
             generations: Generations::default(),
             pacing: Pacing::default(),
@@ -31,12 +36,16 @@ impl Default for HeapState {
             remote: Remote::new(),
             keys: Keys::default(),
             finalizers: Finalizers::default(),
+            handles: Cell::new(0),
             blocked: Cell::new(false),
-        }
+            me: me.clone(),
+        })
     }
-}
 
-impl HeapState {
+    pub(crate) fn share(&self) -> Rc<Self> {
+        self.me.upgrade().expect("a state in use has an owner")
+    }
+
     /// True inside a collection, and inside a scope that forbids them.
     pub(crate) fn is_blocked(&self) -> bool {
         self.blocked.get()

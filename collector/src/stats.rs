@@ -32,8 +32,6 @@ pub struct HeapStats {
     pub live_bytes: usize,
     /// Objects ever allocated.
     pub allocated_objects: u64,
-    /// Objects ever promoted to the old generation.
-    pub promoted_objects: u64,
     /// Young collections that ran.
     pub young_collections: u64,
     /// Full collections that ran.
@@ -81,7 +79,7 @@ impl Counters {
         self.totals.set(totals);
     }
 
-    pub(crate) fn collected(&self, depth: Depth, promoted: usize, pause: Duration) {
+    pub(crate) fn collected(&self, depth: Depth, pause: Duration) {
         let mut totals = self.totals.get();
         let (count, longest) = match depth {
             Depth::Young => (&mut totals.young_collections, &mut totals.longest_young_pause),
@@ -89,7 +87,6 @@ impl Counters {
         };
         *count += 1;
         *longest = pause.max(*longest);
-        totals.promoted_objects += promoted as u64;
         totals.total_pause += pause;
         self.totals.set(totals);
     }

@@ -38,7 +38,9 @@ leaves! {
 }
 
 leaves! {
-    [T: ?Sized] &'static T,
+    // Not every `&'static T`: the compiler would then answer any untraceable field with "add `&`".
+    [] &'static str,
+    [T] &'static [T],
     [T: ?Sized] PhantomData<T>,
     [T: ?Sized] rc::Weak<T>,
     [T: ?Sized] sync::Weak<T>,

@@ -4,7 +4,8 @@
 
 use std::{fmt, mem, ptr};
 
-use crate::object::{CANDIDATE, DEAD, KEY, OLD, Object, SUSPECT};
+use crate::generations::{self, Epoch};
+use crate::object::{CANDIDATE, DEAD, KEY, OLD_SUSPECT, Object};
 use crate::state::HeapState;
 use crate::{Depth, Trace};
 
@@ -23,10 +24,11 @@ pub struct Tracer {
     step: Step,
     /// Only compared, to recognise edges into other heaps.
     heap: *const HeapState,
-    /// Flags that keep an object out of the traced set.
-    excluded: u16,
+    depth: Depth,
+    epoch: Epoch,
     /// While counting, the traced set. While marking, the objects left to scan.
     work: Vec<Object>,
+    marked: usize,
     elements_per_object: usize,
     elements_left: usize,
 }
@@ -40,14 +42,16 @@ impl Tracer {
     }
 
     pub(crate) fn new(heap: &HeapState, depth: Depth) -> Self {
-        let (excluded, elements_per_object, expected) = match depth {
-            Depth::Young => (DEAD | OLD, YOUNG_ELEMENTS, 0),
-            Depth::Full => (DEAD, usize::MAX, heap.counters.snapshot().live_objects),
+        let (elements_per_object, expected) = match depth {
+            Depth::Young => (YOUNG_ELEMENTS, 0),
+            Depth::Full => (usize::MAX, heap.counters.snapshot().live_objects),
         };
         Self {
             step: Step::Count,
             heap,
-            excluded,
+            depth,
+            epoch: heap.generations.epoch(),
+            marked: 0,
             work: Vec::with_capacity(expected),
             elements_per_object,
             elements_left: 0,
@@ -71,19 +75,25 @@ impl Tracer {
         }
     }
 
-    /// Returns the traced set, in which only the garbage is still `CANDIDATE`.
-    pub(crate) fn mark(mut self) -> Vec<Object> {
+    /// Returns the traced set, in which only the garbage is still `CANDIDATE`, and how many of it
+    /// were marked.
+    pub(crate) fn mark(mut self) -> (Vec<Object>, usize) {
         self.step = Step::Mark;
         let traced = mem::take(&mut self.work);
-        for &member in &traced {
-            let (strong, internal) = (member.strong.get(), member.internal.get());
-            assert!(internal <= strong, "a handle was traced twice");
-            if internal < strong && member.is(CANDIDATE) {
+        // Objects tend to point to earlier ones, so roots tend to come last.
+        for &member in traced.iter().rev() {
+            if self.marked == traced.len() {
+                break;
+            }
+            let (strong, inside) = (member.strong.get() as usize, member.links.tally());
+            assert!(inside <= strong, "a handle was traced twice");
+            if inside < strong && member.is(CANDIDATE) {
                 member.clear(CANDIDATE);
+                self.marked += 1;
                 self.mark_from(member);
             }
         }
-        traced
+        (traced, self.marked)
     }
 
     fn mark_from(&mut self, root: Object) {
@@ -108,12 +118,15 @@ impl Tracer {
         if object.is(CANDIDATE) {
             return true;
         }
-        if object.is(self.excluded) || !ptr::eq(object.heap(), self.heap) {
+        let too_old = self.depth == Depth::Young && !self.epoch.sees_young(object);
+        if object.is(DEAD) || too_old || !ptr::eq(object.heap(), self.heap) {
             return false;
         }
-        object.clear(SUSPECT);
+        generations::clear_suspect(object);
+        object.clear(OLD_SUSPECT);
         object.set(CANDIDATE);
-        object.internal.set(0);
+        // SAFETY: it is alive and no longer a suspect, so in no list.
+        unsafe { object.links.set_tally(0) };
         self.work.push(object);
         true
     }
@@ -130,10 +143,12 @@ impl Tracer {
     pub(crate) fn edge(&mut self, target: Object) {
         if self.step == Step::Count {
             if self.enlist(target) {
-                target.internal.set(target.internal.get() + 1);
+                // SAFETY: a member of the traced set is in no list.
+                unsafe { target.links.set_tally(target.links.tally() + 1) };
             }
         } else if target.is(CANDIDATE) {
             target.clear(CANDIDATE);
+            self.marked += 1;
             self.work.push(target);
         }
     }

@@ -63,7 +63,7 @@ impl<K: ?Sized, V: Trace + 'static> WeakMap<K, V> {
             table: Rc::downgrade(&self.table),
             value: RefCell::new(Some(value)),
         };
-        let entry = alloc::sized(&object.page().heap, entry, 0);
+        let entry = alloc::sized(object.heap(), entry, 0);
         let erased = unsize!(entry.clone() => dyn Evict);
         object.heap().keys.add(object, &erased);
         drop(erased);
@@ -175,9 +175,12 @@ impl<V> Evict for Entry<V> {
     }
 }
 
-/// For each key in a heap, its entries in all maps, by address.
+/// One key's entries in all maps, by address.
+type Entries = FxHashMap<usize, Weak<dyn Evict>>;
+
+/// The objects of a heap that are keys.
 #[derive(Default)]
-pub(crate) struct Keys(RefCell<FxHashMap<Object, FxHashMap<usize, Weak<dyn Evict>>>>);
+pub(crate) struct Keys(RefCell<FxHashMap<Object, Entries>>);
 
 impl Keys {
     fn add(&self, key: Object, entry: &Gc<dyn Evict>) {

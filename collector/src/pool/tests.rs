@@ -4,38 +4,40 @@ use std::collections::HashSet;
 
 use super::*;
 
-fn give_back(slot: Slot) {
-    // SAFETY: the slot came from this page and is consumed.
-    unsafe {
-        let start = slot.header.byte_sub(slot.page_offset.into());
-        free(start.cast(), slot.header);
-    }
+fn take(heap: &HeapState, value_bytes: usize) -> Object {
+    take_shared(heap, Kind::sized::<()>(), SMALLEST_SLOT + value_bytes)
 }
 
-fn contents(slot: &mut Slot, bytes: usize) -> &mut [u8] {
-    // SAFETY: the tests pass the slot's own size, and fill a slot before they read it.
-    unsafe { std::slice::from_raw_parts_mut(slot.header.cast().as_ptr(), bytes) }
+fn give_back(object: Object) {
+    // SAFETY: a new header has one weak count, and the tests give each back once.
+    unsafe { object.drop_weak() };
 }
 
 #[test]
-fn slots_of_mixed_sizes_never_overlap() {
-    let heap = Rc::new(HeapState::default());
+fn slots_of_mixed_sizes_never_overlap_and_are_all_found() {
+    let heap = HeapState::new();
     let mut held = Vec::new();
-    for step in 0..if cfg!(miri) { 900 } else { 30_000 } {
-        let bytes = [SMALLEST_SLOT, 64, LARGEST_SLOT][step % 7 % 3];
-        let slot = take_shared(&heap, bytes);
-        // SAFETY: the slot is this long.
-        unsafe { slot.header.cast::<u8>().write_bytes(step as u8, bytes) };
-        held.push((slot, bytes, step as u8));
+    for step in 0..30_000 {
+        let bytes = [0, 24, LARGEST_SLOT - SMALLEST_SLOT][step % 7 % 3];
+        let object = take(&heap, bytes);
+        // SAFETY: the slot has this much room for a value.
+        unsafe { object.value::<u8>().write_bytes(step as u8, bytes) };
+        held.push((object, bytes, step as u8));
         if step % 3 == 0 {
             give_back(held.swap_remove(step * 31 % held.len()).0);
         }
     }
-    for (mut slot, bytes, fill) in held {
-        assert_eq!(contents(&mut slot, bytes), vec![fill; bytes]);
-        give_back(slot);
+
+    let mut found = HashSet::new();
+    // SAFETY: the visitor leaves the pool alone.
+    unsafe { (heap.pool).for_each_object(|object| assert!(found.insert(object))) };
+    for (object, bytes, fill) in held {
+        // SAFETY: filled above.
+        let value = unsafe { NonNull::slice_from_raw_parts(object.value::<u8>(), bytes).as_ref() };
+        assert!(found.contains(&object) && value.iter().all(|&byte| byte == fill));
+        give_back(object);
     }
-    assert_eq!(heap.pool.pages_in_use.get(), 0);
+    assert_eq!(heap.pool.shared_count.get(), 0);
     assert!(heap.pool.spare_count.get() <= MIN_SPARES);
     heap.pool.close();
     assert_eq!(Rc::strong_count(&heap), 1);
@@ -43,13 +45,12 @@ fn slots_of_mixed_sizes_never_overlap() {
 
 #[test]
 fn freed_slots_of_full_pages_are_reused() {
-    let heap = Rc::new(HeapState::default());
-    let mut held: Vec<_> = (0..500).map(|_| take_shared(&heap, 256)).collect();
-    let freed: HashSet<_> = held[..10].iter().map(|slot| slot.header).collect();
-    held.drain(..10).for_each(give_back);
-    held.extend((0..100).map(|_| take_shared(&heap, 256)));
-    let reused = held.iter().filter(|slot| freed.contains(&slot.header));
-    assert_eq!(reused.count(), 10);
+    let heap = HeapState::new();
+    let mut held: Vec<_> = (0..500).map(|_| take(&heap, 200)).collect();
+    let freed: HashSet<_> = held.drain(..10).collect();
+    freed.iter().copied().for_each(give_back);
+    held.extend((0..100).map(|_| take(&heap, 200)));
+    assert_eq!(held.iter().filter(|slot| freed.contains(slot)).count(), 10);
 
     // Pages that empty after the heap has gone must not become spares.
     heap.pool.close();
