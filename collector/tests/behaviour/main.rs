@@ -1,0 +1,17 @@
+//! What a user can observe, through the public interface. One binary keeps the build short.
+
+// Stands in for the runtime, whose derive names it.
+extern crate gpugc_collector as gpugc;
+
+mod containers;
+mod cycles;
+mod derive;
+mod drops;
+mod finalizers;
+mod generations;
+mod heaps;
+mod model;
+mod remote;
+mod shapes;
+mod support;
+mod weak_maps;
