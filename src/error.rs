@@ -17,8 +17,8 @@ pub enum Error {
     #[error("{0}")]
     OutOfMemory(Box<OutOfMemory>),
 
-    /// No pinned host memory could be had for a transfer or a spill.
-    #[error("out of pinned host memory: {} more were needed, and {cause}", Bytes(*.requested))]
+    /// No host memory could be had for a transfer or a spill.
+    #[error("out of host memory: {} more were needed, and {cause}", Bytes(*.requested))]
     #[non_exhaustive]
     OutOfHostMemory {
         /// The bytes that were needed.

@@ -1,11 +1,39 @@
 //! A GPU-aware tracing garbage collector.
 
-#![allow(dead_code, unused_imports)]
+#[cfg(not(all(unix, target_pointer_width = "64")))]
+compile_error!("gpugc needs a 64-bit Unix system");
 
+mod array;
 mod backend;
 mod error;
+mod nursery;
+mod order;
+mod pressure;
+mod runtime;
 mod size;
+mod space;
 mod sync;
+mod table;
+mod thread;
 
-pub use error::{Error, OutOfMemory, Result};
-pub use size::Bytes;
+pub use gpugc_collector::bare::Trace;
+pub use gpugc_collector::{
+    ByAddress, Closure, Collection, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap,
+};
+pub use gpugc_derive::RuntimeTrace as Trace;
+pub use {bytemuck, cudarc};
+
+pub use self::array::{
+    Array, CudaRead, CudaWrite, Graph, Launch, Pin, ReadGuard, Reading, Staging, Stream, Ticket,
+    Wants, WeakArray, WriteGuard, Writing,
+};
+pub use self::error::{Error, OutOfMemory, Result};
+pub use self::pressure::{Attached, GcReport};
+pub use self::runtime::{Backend, Builder, Runtime, Stats};
+pub use self::size::Bytes;
+
+/// The simulator behind [`Backend::Sim`], for testing without a GPU.
+pub mod sim {
+    pub use crate::array::SimLaunch;
+    pub use crate::backend::sim::{Call, SimStream, Simulator, SimulatorBuilder, Usage};
+}

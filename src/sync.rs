@@ -3,7 +3,7 @@
 #[cfg(not(gpugc_loom))]
 pub(crate) use {
     parking_lot::{Mutex, MutexGuard},
-    std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize},
+    std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     std::thread::sleep,
     std::thread_local,
 };
@@ -14,7 +14,7 @@ pub(crate) use modelled::*;
 #[cfg(gpugc_loom)]
 mod modelled {
     pub(crate) use loom::sync::MutexGuard;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
     /// loom's mutex with parking_lot's signatures.
     #[derive(Default)]

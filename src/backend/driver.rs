@@ -72,13 +72,13 @@ impl Driver {
 
     pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         self.check()?;
-        self.call_unchecked(call)
+        self.call_despite_fault(call)
     }
 
     /// Makes a call that gives something back, which is worth trying after a fault too.
     /// Returns whether it succeeded.
     pub(crate) fn release(&self, call: impl FnOnce(&dyn Device) -> Result<()>) -> bool {
-        !self.forked() && self.in_cleanup(self.call_unchecked(call)).is_some()
+        !self.forked() && self.in_cleanup(self.call_despite_fault(call)).is_some()
     }
 
     /// Counts and logs an error that there is no caller to return to.
@@ -90,7 +90,10 @@ impl Driver {
         result.ok()
     }
 
-    fn call_unchecked<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+    pub(crate) fn call_despite_fault<T>(
+        &self,
+        call: impl FnOnce(&dyn Device) -> Result<T>,
+    ) -> Result<T> {
         let result = self.device.enter().and_then(|previous| {
             let result = call(&**self.device);
             self.device.leave(previous);

@@ -10,10 +10,10 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which a value was made.
 #[derive(Clone, Copy)]
-pub(super) struct Process(usize);
+pub(crate) struct Process(usize);
 
 impl Process {
-    pub(super) fn current() -> Self {
+    pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Relaxed);
         }
@@ -26,7 +26,7 @@ impl Process {
     }
 
     #[inline]
-    pub(super) fn is_current(self) -> bool {
+    pub(crate) fn is_current(self) -> bool {
         FORKS.load(Relaxed) == self.0
     }
 }

@@ -104,10 +104,6 @@ unsafe impl Device for HostDevice {
         Ok(())
     }
 
-    fn is_idle(&self, _: RawStream) -> Result<bool> {
-        Ok(true)
-    }
-
     fn is_capturing(&self, _: RawStream) -> Result<bool> {
         Ok(false)
     }

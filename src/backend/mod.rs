@@ -8,10 +8,11 @@ mod driver;
 mod fork;
 pub(crate) mod host;
 pub(crate) mod os;
+pub(crate) mod sim;
 
 use std::any::Any;
 
-pub(crate) use driver::Driver;
+pub(crate) use self::{driver::Driver, fork::Process};
 
 use crate::error::Result;
 
@@ -117,7 +118,6 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     fn create_stream(&self) -> Result<RawStream>;
     /// Queued work still runs, and the handle may be given to the next stream.
     fn destroy_stream(&self, stream: RawStream) -> Result<()>;
-    fn is_idle(&self, stream: RawStream) -> Result<bool>;
     fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
     fn create_event(&self) -> Result<RawEvent>;

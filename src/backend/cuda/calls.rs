@@ -144,10 +144,6 @@ unsafe impl Device for CudaDevice {
         self.context.check_err().map_err(|e| error("cuStreamDestroy", e))
     }
 
-    fn is_idle(&self, stream: RawStream) -> Result<bool> {
-        beside_captures(|| driver!(cuStreamQuery(handle(stream.0)) unless NOT_READY))
-    }
-
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;

@@ -49,8 +49,6 @@ calls! {
     CreateStream "create_stream",
     /// Destroying a stream.
     DestroyStream "destroy_stream",
-    /// Asking whether a stream has finished its work.
-    IsIdle "is_idle",
     /// Asking whether a stream is capturing a graph.
     IsCapturing "is_capturing",
     /// Creating an event.

@@ -51,6 +51,7 @@ struct Conditions {
 }
 
 impl SimDevice {
+    #[cfg(test)]
     pub(crate) fn simulator(&self) -> &Simulator {
         &self.simulator
     }
@@ -172,10 +173,6 @@ unsafe impl Device for SimDevice {
             let faulted = gpu.fault().is_some();
             gpu.streams.destroy_stream(stream, faulted)
         })
-    }
-
-    fn is_idle(&self, stream: RawStream) -> Result<bool> {
-        self.call_with(Call::IsIdle, |gpu, it| gpu.streams.is_idle(stream, it.paused))
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 /// A kernel runs inside some later call, so it must not call the simulator or a runtime on it.
 ///
 /// ```
-/// use gpugc::{Call, Simulator};
+/// use gpugc::sim::{Call, Simulator};
 ///
 /// let sim = Simulator::builder().seed(7).memory(1 << 30).build()?;
 /// sim.refuse_nth(Call::Map, 3);

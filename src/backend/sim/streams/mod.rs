@@ -187,13 +187,6 @@ impl Streams {
         self.spare_handles.push(stream);
         Ok(())
     }
-
-    pub(super) fn is_idle(&mut self, stream: RawStream, paused: bool) -> Checked<bool> {
-        let id = self.identify(stream)?;
-        self.forbid_capture(id)?;
-        let (point, lanes, queue) = self.point(id);
-        point.poll(lanes, queue, paused)
-    }
 }
 
 impl Point {

@@ -5,8 +5,7 @@ use super::*;
 #[test]
 fn a_capturing_stream_forbids_some_calls() {
     type Forbidden = fn(&Rig, RawStream, RawEvent, RawGraph) -> Result<()>;
-    let calls: [Forbidden; 5] = [
-        |r, stream, _, _| r.is_idle(stream).map(drop),
+    let calls: [Forbidden; 4] = [
         |r, stream, _, _| r.destroy_stream(stream),
         |r, stream, _, _| r.begin_capture(stream),
         |r, stream, outside, _| r.wait(stream, outside),

@@ -39,7 +39,6 @@ fn every_kind_of_call_can_fail_once_without_effect() {
         call!(r.record(event, stream));
         call!(r.wait(r.a, event));
         call!(r.is_capturing(stream));
-        call!(r.is_idle(stream));
         call!(r.is_complete(event));
         call!(r.synchronize(event));
         call!(r.host_access(base, LEN, true));

@@ -79,6 +79,12 @@ impl Rig {
         self.destroy_event(event)
     }
 
+    fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        let event = self.mark(stream)?;
+        let complete = self.is_complete(event)?;
+        self.destroy_event(event).map(|()| complete)
+    }
+
     fn drain(&self, stream: RawStream) -> Result<()> {
         let event = self.mark(stream)?;
         self.synchronize(event)?;

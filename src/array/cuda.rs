@@ -1,0 +1,208 @@
+//! Guards as cudarc's device slices and kernel arguments.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{
+    CudaFunction, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs,
+    LaunchConfig, PushKernelArg, SyncOnDrop, result, sys,
+};
+use smallvec::SmallVec;
+
+use super::guard::{ReadGuard, WriteGuard};
+use super::stream::Stream;
+use crate::backend::{RawStream, cuda};
+use crate::error::{Error, Result};
+
+/// A [`ReadGuard`] in the form that cudarc's copies, launches, cuBLAS and cuFFT take.
+///
+/// A safe cudarc call on another stream than the guard's is still ordered correctly, at the price
+/// of blocking the host until that stream is idle. cudarc's launch builder does not show its
+/// stream, so there it must be the guard's; [`Stream::launch`] checks that.
+#[derive(Debug)]
+pub struct CudaRead<'g, T> {
+    guard: &'g ReadGuard<'g, T>,
+    stream: &'g Arc<CudaStream>,
+}
+
+/// A [`WriteGuard`] in the form that cudarc takes, as an output or an input. See [`CudaRead`].
+#[derive(Debug)]
+pub struct CudaWrite<'g, T>(CudaRead<'g, T>);
+
+impl<T: Pod> ReadGuard<'_, T> {
+    /// The elements for cudarc, on the CUDA back end.
+    pub fn cuda(&self) -> Result<CudaRead<'_, T>> {
+        self.open.lane.memory.driver().check()?;
+        Ok(CudaRead { guard: self, stream: self.open.stream.cuda()? })
+    }
+}
+
+impl<T: Pod> WriteGuard<'_, T> {
+    /// The elements for cudarc, on the CUDA back end.
+    pub fn cuda(&mut self) -> Result<CudaWrite<'_, T>> {
+        self.0.cuda().map(CudaWrite)
+    }
+}
+
+impl<'g, T: Pod> CudaRead<'g, T> {
+    fn pointer<'a>(&self, user: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
+        let open = &self.guard.open;
+        if user == &**self.stream || open.hold.address == 0 {
+            return (self.guard.address(), SyncOnDrop::Sync(None));
+        }
+        let order = &open.lane.memory.order;
+        // The guard's stream is behind the array's own fences too, unless it is capturing.
+        let mut fences = open.hold.storage.lock().usage.all();
+        fences.add(order.stamp(open.lane.id()));
+        let raw = RawStream(user.cu_stream().expose_provenance());
+        let ordered = fences.iter().try_for_each(|stamp| order.wait_on_foreign(raw, stamp));
+        order.driver.in_cleanup(ordered.or_else(|_| order.finish_all(&fences)));
+        // cudarc's other choice, an event, is skipped when its own tracking is off.
+        order.driver.host_waits.increment();
+        (self.guard.address(), SyncOnDrop::sync_stream(user))
+    }
+
+    fn argument(&self) -> &'g usize {
+        &self.guard.open.hold.address
+    }
+}
+
+impl<T: Pod> DeviceSlice<T> for CudaRead<'_, T> {
+    fn len(&self) -> usize {
+        self.guard.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.stream
+    }
+}
+
+impl<T: Pod> DeviceSlice<T> for CudaWrite<'_, T> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.0.stream
+    }
+}
+
+impl<T: Pod> DevicePtr<T> for CudaRead<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
+        self.pointer(stream)
+    }
+}
+
+impl<T: Pod> DevicePtr<T> for CudaWrite<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.pointer(stream)
+    }
+}
+
+impl<T: Pod> DevicePtrMut<T> for CudaWrite<'_, T> {
+    fn device_ptr_mut<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.pointer(stream)
+    }
+}
+
+/// A kernel launch that checks its guards' stream. Made by [`Stream::launch`].
+pub struct Launch<'a> {
+    stream: &'a Stream,
+    function: &'a CudaFunction,
+    arguments: SmallVec<[*mut c_void; 16]>,
+    wrong_stream: bool,
+}
+
+impl Stream {
+    /// Starts a launch on this stream. Add guards and plain values with cudarc's
+    /// [`PushKernelArg::arg`], by reference.
+    pub fn launch<'a>(&'a self, function: &'a CudaFunction) -> Launch<'a> {
+        Launch { stream: self, function, arguments: SmallVec::new(), wrong_stream: false }
+    }
+}
+
+impl<'a> Launch<'a> {
+    /// Queues the kernel, or fails with [`Error::WrongStream`] if a guard is another stream's.
+    ///
+    /// # Safety
+    ///
+    /// The arguments match the kernel's parameters, and the kernel stays within its guards' ranges
+    /// and writes only through write guards.
+    pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
+        if self.wrong_stream {
+            return Err(Error::WrongStream);
+        }
+        let (function, stream) = (self.function.cu_function(), self.stream.cuda()?.cu_stream());
+        let LaunchConfig { grid_dim, block_dim, shared_mem_bytes } = config;
+        self.stream.memory().driver().call(|_| {
+            let arguments = &mut self.arguments;
+            // SAFETY: the arguments are borrowed for as long as `self`; the caller vouches for the rest.
+            unsafe {
+                result::launch_kernel(
+                    function,
+                    grid_dim,
+                    block_dim,
+                    shared_mem_bytes,
+                    stream,
+                    arguments,
+                )
+            }
+            .map_err(|error| cuda::error("cuLaunchKernel", error))
+        })
+    }
+
+    #[inline]
+    fn push<V>(&mut self, value: &'a V) -> &mut Self {
+        self.arguments.push(ptr::from_ref(value).cast_mut().cast());
+        self
+    }
+
+    #[inline]
+    fn push_guard<T>(&mut self, guard: &'a ReadGuard<T>) -> &mut Self {
+        self.wrong_stream |= !guard.open.stream.is(self.stream);
+        self.push(&guard.open.hold.address)
+    }
+}
+
+impl fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launch").field("arguments", &self.arguments.len()).finish()
+    }
+}
+
+// SAFETY: a `DeviceRepr` is passed as its bytes, and outlives the builder.
+unsafe impl<'a, T: DeviceRepr> PushKernelArg<&'a T> for Launch<'a> {
+    #[inline]
+    fn arg(&mut self, value: &'a T) -> &mut Self {
+        self.push(value)
+    }
+}
+
+macro_rules! kernel_arguments {
+    ($($argument:ty => $builder:ident, |$this:ident, $value:ident| $push:expr;)+) => {$(
+        // SAFETY: it pushes a reference to a device address, which a guard keeps valid for as long
+        // as the builder lives.
+        unsafe impl<'a, 'b: 'a, T: Pod> PushKernelArg<$argument> for $builder<'a> {
+            #[inline]
+            fn arg(&mut self, $value: $argument) -> &mut Self {
+                let $this = self;
+                $push
+            }
+        }
+    )+};
+}
+
+kernel_arguments! {
+    &'b ReadGuard<'_, T> => Launch, |launch, guard| launch.push_guard(guard);
+    &'b WriteGuard<'_, T> => Launch, |launch, guard| launch.push_guard(guard);
+    &'b mut WriteGuard<'_, T> => Launch, |launch, guard| launch.push_guard(guard);
+    &CudaRead<'b, T> => LaunchArgs, |launch, view| launch.arg(view.argument());
+    &CudaWrite<'b, T> => LaunchArgs, |launch, view| launch.arg(view.0.argument());
+    &mut CudaWrite<'b, T> => LaunchArgs, |launch, view| launch.arg(view.0.argument());
+}

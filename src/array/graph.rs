@@ -1,0 +1,158 @@
+//! CUDA graphs that keep their arrays in place.
+//!
+//! A capture starts by recording an event that covers the stream's stamps until it ends, so that
+//! pressure on any thread needs no call on the stream. Guards inside it wait for nothing and are
+//! noted in a footprint; each launch then takes the same guards for real.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::guard::Open;
+use super::hold::{Access, Hold, Purpose, Want};
+use super::memory::Memory;
+use super::state::Holder;
+use super::stream::{CAPTURING, OpenLane, Stream};
+use crate::backend::RawGraph;
+use crate::error::{Error, Result};
+use crate::space::Owner;
+use crate::sync::Mutex;
+use crate::thread;
+
+/// What a capture touched: one range of each array, which covers all its guards.
+#[derive(Default)]
+pub(super) struct Footprint(BTreeMap<Owner, Use>);
+
+struct Use {
+    hold: Hold,
+    range: Range<usize>,
+    access: Access,
+}
+
+impl Footprint {
+    pub(super) fn add(&mut self, want: &Want, hold: impl FnOnce() -> Hold) {
+        let first = || Use { hold: hold(), range: want.range.clone(), access: Access::Read };
+        let Use { range, access, .. } = self.0.entry(want.storage.index).or_insert_with(first);
+        *range = range.start.min(want.range.start)..range.end.max(want.range.end);
+        if want.access != Access::Read {
+            *access = Access::Write;
+        }
+    }
+}
+
+/// Captured work that can be launched many times. Every array that it uses stays alive and in
+/// place until it drops. Made by [`Stream::capture`].
+pub struct Graph {
+    /// The driver's graphs are not thread-safe.
+    raw: Mutex<RawGraph>,
+    footprint: Footprint,
+    memory: Arc<Memory>,
+}
+
+impl Stream {
+    /// Captures the work that `work` queues on this stream, without running it.
+    ///
+    /// Inside, arrays can be allocated, guarded, freed and dropped as usual, but calls that wait
+    /// or transfer to or from the host fail with [`Error::Capture`], as do guards that other
+    /// threads take on this stream. No guard may be open on the stream beforehand. An array that is
+    /// used only through an earlier [`Pin`](crate::Pin) is the caller's to keep and to order.
+    ///
+    /// Adopted streams and the host back end cannot capture.
+    pub fn capture<E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph, E> {
+        let lane = self.lane(self.memory())?;
+        let capture = Capture::begin(&lane)?;
+        work()?;
+        Ok(capture.finish()?)
+    }
+}
+
+/// A capture in progress. Dropping it abandons the graph.
+struct Capture<'a>(&'a OpenLane);
+
+impl<'a> Capture<'a> {
+    fn begin(lane: &'a OpenLane) -> Result<Self> {
+        if lane.is_adopted() {
+            return Err(Error::Capture("only streams that the runtime made can capture"));
+        }
+        lane.capturer.compare_exchange(0, thread::id(), Relaxed, Relaxed).map_err(|_| CAPTURING)?;
+        let guarded = lane.memory.table.iter().any(|storage| {
+            let state = storage.lock();
+            let mut on_lane = state.claims.iter().filter(|claim| claim.lane == lane.name);
+            on_lane.any(|claim| matches!(claim.holder, Holder::Guard(_)))
+        });
+        let begun = if guarded {
+            Err(Error::Capture("a guard is already open on the stream"))
+        } else {
+            lane.memory.order.begin_capture(lane.id())
+        };
+        begun.map(|()| Self(lane)).inspect_err(|_| lane.capturer.store(0, Relaxed))
+    }
+
+    fn finish(self) -> Result<Graph> {
+        mem::ManuallyDrop::new(self).end()
+    }
+
+    fn end(&self) -> Result<Graph> {
+        let (lane, order) = (self.0, &self.0.memory.order);
+        if order.driver.forked() {
+            return Err(Error::Forked);
+        }
+        let raw = order.end_capture(lane.id());
+        let footprint = mem::take(&mut *lane.footprint.lock());
+        // A guard or pin may outlive the capture, and it has not waited yet.
+        for Use { hold, .. } in footprint.0.values() {
+            let fences = hold.storage.lock().usage.all();
+            let ordered = order.wait_all(lane.id(), &fences).or_else(|_| order.finish_all(&fences));
+            order.driver.in_cleanup(ordered);
+        }
+        lane.capturer.store(0, Relaxed);
+        Ok(Graph { raw: Mutex::new(raw?), footprint, memory: Arc::clone(&lane.memory) })
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        self.0.memory.driver().in_cleanup(self.end());
+    }
+}
+
+impl Graph {
+    /// Queues the captured work on a stream of the same runtime, ordered as if it took the
+    /// capture's guards again.
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        let lane = stream.lane(&self.memory)?;
+        lane.refuse_capture()?;
+        let wants: Vec<_> = (self.footprint.0.values())
+            .map(|Use { hold, range, access }| Want {
+                storage: &hold.storage,
+                range: range.clone(),
+                access: *access,
+                purpose: Purpose::Launch,
+            })
+            .collect();
+        let mut guards = Open::all(&wants, stream)?;
+        let raw = self.raw.lock();
+        // SAFETY: the graph's arrays are where they were, and the guards order the work on them.
+        self.memory.driver().call(|device| unsafe { device.launch_graph(*raw, lane.raw()) })?;
+        guards.iter_mut().for_each(|guard| guard.hold.commit());
+        Ok(())
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.memory.driver().release(|device| device.destroy_graph(*self.raw.lock()));
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("arrays", &self.footprint.0.len()).finish()
+    }
+}

@@ -1,0 +1,167 @@
+//! Guards: the only places where an array has an address.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::hold::{Hold, Want};
+use super::stream::{Stream, ThreadLane};
+use super::supply::Patience;
+use super::turnstile::Turn;
+use crate::backend::os;
+use crate::error::{Error, Result};
+use crate::thread::Commitment;
+
+/// A guard of no particular type. The fields drop in this order.
+pub(super) struct Open<'s> {
+    pub(super) hold: Hold,
+    turn: Option<Turn<'s>>,
+    _commitment: Commitment,
+    pub(super) lane: ThreadLane<'s>,
+    pub(super) stream: &'s Stream,
+}
+
+pub(super) type Opened<'s> = SmallVec<[Open<'s>; 4]>;
+
+impl<'s> Open<'s> {
+    /// Opens one guard, and leaves committing it to the caller.
+    #[inline]
+    pub(super) fn one(want: &Want, stream: &'s Stream) -> Result<Self> {
+        let lane = stream.lane(&want.storage.memory)?;
+        let mut patience = patience(stream);
+        let hold = Hold::open(want, &lane, &mut patience, &mut || ())?;
+        Ok(Self { hold, turn: patience.turn, _commitment: Commitment::new(), lane, stream })
+    }
+
+    /// Opens all the guards or none, in the order given, and leaves committing them to the caller.
+    pub(super) fn all(wants: &[Want], stream: &'s Stream) -> Result<Opened<'s>> {
+        let lane = stream.lane(stream.memory())?;
+        if wants.iter().any(|want| !std::sync::Arc::ptr_eq(&want.storage.memory, stream.memory())) {
+            return Err(Error::Foreign("stream"));
+        }
+        let mut patience = patience(stream);
+        let mut slots: SmallVec<[Option<Self>; 4]> = wants.iter().map(|_| None).collect();
+        // Having to wait empties the slots, so go round until all are full at once.
+        while slots.iter().any(Option::is_none) {
+            for (position, want) in wants.iter().enumerate() {
+                if slots[position].is_none() {
+                    let hold =
+                        Hold::open(want, &lane, &mut patience, &mut || slots.fill_with(|| None))?;
+                    let (_commitment, lane) = (Commitment::new(), lane.clone());
+                    slots[position] = Some(Self { hold, turn: None, _commitment, lane, stream });
+                }
+            }
+        }
+        let mut opened: Opened = slots.into_iter().flatten().collect();
+        if let Some(first) = opened.first_mut() {
+            first.turn = patience.turn;
+        }
+        Ok(opened)
+    }
+}
+
+#[inline]
+fn patience(stream: &Stream) -> Patience<'_> {
+    let mut patience = Patience::new(stream.memory());
+    if stream.memory().turnstile.is_contended() {
+        patience.queue();
+    }
+    patience
+}
+
+/// Keeps an array resident and in place for reading on one stream, behind all earlier writes.
+///
+/// Queue the work, then drop the guard: that does not wait for the work, and the runtime orders
+/// whatever comes next behind it. A guard that is forgotten leaks its array's block.
+pub struct ReadGuard<'s, T> {
+    pub(super) open: Open<'s>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<'s, T: Pod> ReadGuard<'s, T> {
+    #[inline]
+    pub(super) fn new(mut open: Open<'s>, len: usize) -> Self {
+        open.hold.commit();
+        Self { open, len, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device address of the first element, or zero if there is none. It is valid for work
+    /// that is queued on the guard's stream while the guard is open.
+    pub fn address(&self) -> u64 {
+        self.open.hold.address as u64
+    }
+
+    /// The elements, on the host back end or the simulator. Completes the stream's work first.
+    pub fn host(&self) -> Result<&[T]> {
+        // SAFETY: see `elements`. Only a guard that overlaps this one could write them.
+        Ok(unsafe { self.elements(false)?.as_ref() })
+    }
+
+    /// The elements are mapped, aligned and initialised while the guard is open, any bytes are a
+    /// valid `T`, and no queued work conflicts with this guard's access.
+    fn elements(&self, write: bool) -> Result<NonNull<[T]>> {
+        let (lane, address) = (&self.open.lane, self.open.hold.address);
+        let order = &lane.memory.order;
+        order.driver.check()?;
+        if !order.driver.info().addressable {
+            return Err(Error::Unsupported("the host cannot address this device's memory"));
+        }
+        let Some(first) = NonNull::new(os::pointer(address).cast()) else {
+            return Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), self.len));
+        };
+        lane.refuse_capture()?;
+        order.finish(order.stamp(lane.id()))?;
+        order
+            .driver
+            .call(|device| device.host_access(address, self.len * size_of::<T>(), write))?;
+        Ok(NonNull::slice_from_raw_parts(first, self.len))
+    }
+}
+
+/// Keeps an array resident and in place for writing on one stream, behind all earlier reads and
+/// writes. It dereferences to a [`ReadGuard`], so it can serve as an input too.
+pub struct WriteGuard<'s, T>(pub(super) ReadGuard<'s, T>);
+
+impl<T: Pod> WriteGuard<'_, T> {
+    /// The elements, on the host back end or the simulator. Completes the stream's work first.
+    pub fn host(&mut self) -> Result<&mut [T]> {
+        // SAFETY: see `elements`. No other guard overlaps this one, and it is borrowed mutably.
+        Ok(unsafe { self.0.elements(true)?.as_mut() })
+    }
+}
+
+impl<'s, T> Deref for WriteGuard<'s, T> {
+    type Target = ReadGuard<'s, T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<T> fmt::Debug for ReadGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = format_args!("{:#x}", self.open.hold.address);
+        f.debug_struct("ReadGuard").field("address", &address).field("len", &self.len).finish()
+    }
+}
+
+impl<T> fmt::Debug for WriteGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("WriteGuard").field(&self.0).finish()
+    }
+}

@@ -1,0 +1,157 @@
+//! Everything that arrays share, alive until the last handle of any kind is gone.
+//!
+//! Locks are taken in this order: the pool, one array, one nursery, then any of the rest, which
+//! lead to no others but the clocks'.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::pool::Pool;
+use super::storage::Storage;
+use super::turnstile::Turnstile;
+use crate::backend::Driver;
+use crate::error::Result;
+use crate::nursery::Nurseries;
+use crate::order::{Fences, Lane, Order, Stamp};
+use crate::space::{Fenced, Limits, Pages, PinnedPool};
+use crate::sync::{AtomicU64, Mutex, MutexGuard};
+use crate::table::Table;
+use crate::thread;
+
+/// How far a slow allocation lifts every thread's recency: more than one thread's uses between two.
+const RECENCY_STEP: u64 = 1 << 16;
+
+/// A block that no live array needs.
+pub(crate) enum Dead {
+    /// Still with its dead array's header, so that the two are reused together.
+    Whole(Arc<Storage>),
+    /// Given up by an array that lives on.
+    Bare(Box<Fenced>),
+}
+
+/// The runtime's own streams.
+#[derive(Clone, Copy)]
+pub(crate) struct Lanes {
+    pub(crate) moves: Lane,
+    pub(crate) up: Lane,
+    pub(crate) down: Lane,
+}
+
+pub(crate) struct Memory {
+    pub(crate) order: Order,
+    pub(crate) table: Table<Storage>,
+    pub(crate) nurseries: Nurseries<Dead, Arc<Storage>>,
+    pub(crate) lanes: Lanes,
+    pub(crate) staging: PinnedPool,
+    pub(crate) spills: PinnedPool,
+    pub(crate) turnstile: Turnstile,
+    pub(crate) traffic: Traffic,
+    pool: Mutex<Pool>,
+}
+
+/// What the slow path writes, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Traffic {
+    recency_floor: AtomicU64,
+    pub(crate) moved: AtomicU64,
+    pub(crate) evicted: AtomicU64,
+    pub(crate) loaded: AtomicU64,
+}
+
+impl Memory {
+    pub(crate) fn new(
+        driver: Driver,
+        limits: Limits,
+        nursery_limit: usize,
+        spill_limit: usize,
+    ) -> Result<Arc<Self>> {
+        let order = Order::new(driver);
+        let open = || {
+            Ok(Lanes {
+                moves: order.open_owned()?,
+                up: order.open_owned()?,
+                down: order.open_owned()?,
+            })
+        };
+        let lanes = open().inspect_err(|_| _ = order.shut_down())?;
+        let nurseries = Nurseries::new(nursery_limit);
+        nurseries.add(lanes.down);
+        Ok(Arc::new(Self {
+            order,
+            table: Table::new(),
+            nurseries,
+            lanes,
+            staging: PinnedPool::new(usize::MAX),
+            spills: PinnedPool::new(spill_limit),
+            turnstile: Turnstile::new(),
+            traffic: Traffic::default(),
+            pool: Mutex::new(Pool::new(Pages::new(limits))),
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.order.driver
+    }
+
+    /// Its holder may wait for the device, so no `Drop` takes it while anything can allocate.
+    pub(crate) fn pool(&self) -> MutexGuard<'_, Pool> {
+        self.pool.lock()
+    }
+
+    /// A stamp for "used just now": exact within a thread, and between threads to within one slow
+    /// allocation.
+    #[inline]
+    pub(crate) fn recency(&self) -> u64 {
+        thread::next_recency(self.traffic.recency_floor.load(Relaxed))
+    }
+
+    pub(crate) fn advance_recency(&self) {
+        self.traffic.recency_floor.store(self.recency() + RECENCY_STEP, Relaxed);
+    }
+
+    /// The last work of `home` on a block, if no other stream may still be using it.
+    #[inline]
+    pub(super) fn nursery_stamp(&self, fences: &Fences, home: Lane) -> Option<Stamp> {
+        let own = fences.iter().find(|stamp| stamp.lane() == home);
+        self.order.is_clear(fences, home).then(|| own.unwrap_or(Stamp::new(home, 0)))
+    }
+
+    /// Lets go of a block whose array lives on, to the nursery of `home` if that is given.
+    pub(super) fn give_up(&self, fenced: Fenced, home: Option<Lane>) {
+        let last_work = home.and_then(|home| self.nursery_stamp(&fenced.fences, home));
+        let (len, dead) = (fenced.block.len, Dead::Bare(Box::new(fenced)));
+        let kept = match last_work {
+            Some(stamp) => self.nurseries.keep(stamp, len, dead),
+            None => Err(dead),
+        };
+        kept.unwrap_or_else(|dead| self.nurseries.post(dead));
+    }
+
+    /// The bytes of the blocks that live arrays hold.
+    pub(crate) fn live_bytes(&self) -> usize {
+        self.pool().live_bytes(self, self.nurseries.totals().bytes)
+    }
+
+    /// Drops the headers that are kept for reuse, since each keeps `self` alive. Called once no
+    /// runtime handle or stream is left to allocate with.
+    pub(crate) fn close(&self) {
+        self.nurseries.shut_down();
+        self.pool().drop_spares();
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.driver().forked() || !self.order.shut_down() {
+            return;
+        }
+        // SAFETY: every stream's work has finished, and no handle is left to start more.
+        unsafe {
+            self.pool().pages.release_all(&self.order);
+            self.staging.release_all(&self.order);
+            self.spills.release_all(&self.order);
+        }
+    }
+}

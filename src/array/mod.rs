@@ -1,0 +1,246 @@
+//! Arrays: typed handles, views, and the guards through which their data is reached.
+
+mod cuda;
+mod graph;
+mod guard;
+mod hold;
+mod memory;
+mod pin;
+mod pool;
+mod release;
+mod residency;
+mod simulate;
+mod staging;
+mod state;
+mod storage;
+mod stream;
+mod supply;
+mod together;
+mod transfer;
+mod turnstile;
+mod weak;
+
+use std::any::type_name;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use gpugc_collector::{Trace, Tracer};
+
+pub use self::cuda::{CudaRead, CudaWrite, Launch};
+pub use self::graph::Graph;
+use self::guard::Open;
+pub use self::guard::{ReadGuard, WriteGuard};
+use self::hold::{Access, Purpose, Want};
+pub(crate) use self::memory::Memory;
+pub use self::pin::Pin;
+pub(crate) use self::pool::Pool;
+pub use self::simulate::SimLaunch;
+pub use self::staging::{Staging, Ticket};
+pub(crate) use self::state::{Holder, HostCopy, State};
+use self::storage::Handle;
+pub(crate) use self::storage::Storage;
+pub(crate) use self::stream::NOT_CUDA;
+pub use self::stream::Stream;
+pub(crate) use self::supply::{Request, Supply};
+pub use self::together::{Reading, Wants, Writing};
+pub use self::weak::WeakArray;
+use crate::error::{Error, Result};
+use crate::space::ALIGNMENT;
+
+/// A managed array of plain elements, or a view of one.
+///
+/// Clones, views and casts share one storage, which dies with the last of them. The data has a
+/// device address only inside a guard; between guards the runtime may move it or evict it.
+///
+/// ```
+/// # let rt = gpugc::Runtime::builder().build()?;
+/// # let stream = rt.stream()?;
+/// let array = rt.zeros::<u32>(6, &stream)?;
+/// array.slice(2..4)?.copy_from(&[7, 8], &stream)?;
+/// assert_eq!(array.to_vec(&stream)?, [0, 0, 7, 8, 0, 0]);
+/// # Ok::<(), gpugc::Error>(())
+/// ```
+pub struct Array<T> {
+    handle: Handle,
+    /// In bytes.
+    start: usize,
+    len: usize,
+    /// The view covers all of its storage.
+    whole: bool,
+    element: PhantomData<fn() -> T>,
+}
+
+/// The bytes of `len` elements, if they can be an array.
+#[inline]
+fn byte_len<T>(len: usize) -> Result<usize> {
+    if align_of::<T>() > ALIGNMENT {
+        return Err(bad_element::<T>("its alignment is above 256"));
+    }
+    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
+    bytes.ok_or(Error::SizeOverflow { len, element_size: size_of::<T>() })
+}
+
+fn bad_element<T>(cause: &'static str) -> Error {
+    Error::BadElement { element: type_name::<T>(), cause }
+}
+
+fn same_len(from: usize, to: usize) -> Result<()> {
+    if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
+}
+
+struct AsBytes<T>(Vec<T>);
+
+impl<T: Pod> AsRef<[u8]> for AsBytes<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl<T: Pod> Array<T> {
+    #[inline]
+    pub(crate) fn allocate(memory: &Arc<Memory>, len: usize, stream: &Stream) -> Result<Self> {
+        let bytes = byte_len::<T>(len)?;
+        let lane = stream.lane(memory)?;
+        let handle =
+            if bytes == 0 { Handle::empty(memory) } else { Handle::allocate(bytes, &lane)? };
+        Ok(Self::new(handle, len))
+    }
+
+    pub(crate) fn on_host(memory: &Arc<Memory>, data: Vec<T>) -> Result<Self>
+    where
+        T: Send,
+    {
+        let len = data.len();
+        byte_len::<T>(len)?;
+        Ok(Self::new(Handle::on_host(memory, Box::new(AsBytes(data))), len))
+    }
+
+    #[inline]
+    fn new(handle: Handle, len: usize) -> Self {
+        Self { handle, start: 0, len, whole: true, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A view of some elements. Guards on views that do not overlap do not conflict.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => Some(start),
+            Bound::Excluded(&before) => before.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.checked_add(1),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => Some(self.len),
+        };
+        match (start, end) {
+            (Some(start), Some(end)) if start <= end && end <= self.len => Ok(Self {
+                start: self.start + start * size_of::<T>(),
+                len: end - start,
+                whole: self.whole && end - start == self.len,
+                ..self.clone()
+            }),
+            _ => {
+                let [start, end] = [start, end].map(|bound| bound.unwrap_or(usize::MAX));
+                Err(Error::OutOfBounds { start, end, len: self.len })
+            }
+        }
+    }
+
+    /// The same bytes as elements of another type.
+    pub fn cast<U: Pod>(&self) -> Result<Array<U>> {
+        let bytes = self.bytes().len();
+        let len = (bytes.checked_div(size_of::<U>()).filter(|len| len * size_of::<U>() == bytes))
+            .ok_or_else(|| bad_element::<U>("they are not a whole number of elements"))?;
+        byte_len::<U>(len)?;
+        if !self.start.is_multiple_of(align_of::<U>()) {
+            return Err(bad_element::<U>("the view does not start on its alignment"));
+        }
+        let Self { start, whole, .. } = *self;
+        Ok(Array { handle: self.handle.clone(), start, len, whole, element: PhantomData })
+    }
+
+    /// Whether nothing else can see this storage: no clone, view, weak handle, guard, pin or graph.
+    /// If so, updating it in place is invisible.
+    pub fn is_unique(&self) -> bool {
+        self.handle.lock_unless_forked().is_some_and(|state| {
+            let unwatched = state.watchers.as_ref().is_none_or(|weak| Arc::strong_count(weak) == 1);
+            self.handle.handles() == 1 && state.claims.is_empty() && unwatched
+        })
+    }
+
+    /// Whether the two are clones, views or casts of one array.
+    pub fn shares_storage<U>(&self, other: &Array<U>) -> bool {
+        Arc::ptr_eq(&self.handle, &other.handle)
+    }
+
+    /// Makes the array resident and holds it in place, with `stream` behind all earlier writes.
+    ///
+    /// Fails with [`Error::Conflict`] if an open write guard overlaps it.
+    #[inline]
+    pub fn read<'s>(&self, stream: &'s Stream) -> Result<ReadGuard<'s, T>> {
+        self.guard(Access::Read, stream)
+    }
+
+    /// As [`read`](Self::read), and behind all earlier reads too. The contents are preserved.
+    ///
+    /// Fails with [`Error::Conflict`] if any open guard overlaps it.
+    #[inline]
+    pub fn write<'s>(&self, stream: &'s Stream) -> Result<WriteGuard<'s, T>> {
+        self.guard(Access::Write, stream).map(WriteGuard)
+    }
+
+    /// As [`write`](Self::write), for work that sets every element: their contents are unspecified,
+    /// so a whole array that is on the host is not uploaded.
+    #[inline]
+    pub fn overwrite<'s>(&self, stream: &'s Stream) -> Result<WriteGuard<'s, T>> {
+        self.guard(Access::Overwrite, stream).map(WriteGuard)
+    }
+
+    #[inline]
+    fn guard<'s>(&self, access: Access, stream: &'s Stream) -> Result<ReadGuard<'s, T>> {
+        Ok(ReadGuard::new(Open::one(&self.want(access), stream)?, self.len))
+    }
+
+    #[inline]
+    fn want(&self, access: Access) -> Want<'_> {
+        let access =
+            if access == Access::Overwrite && !self.whole { Access::Write } else { access };
+        Want { storage: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
+    }
+
+    #[inline]
+    fn bytes(&self) -> Range<usize> {
+        self.start..self.start + self.len * size_of::<T>()
+    }
+}
+
+impl<T> Clone for Array<T> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), ..*self }
+    }
+}
+
+impl<T> fmt::Debug for Array<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Array<{}>[{}]", type_name::<T>(), self.len)
+    }
+}
+
+// SAFETY: it holds no `Gc`, and reports none.
+unsafe impl<T> Trace for Array<T> {
+    fn trace(&self, _: &mut Tracer) {}
+}

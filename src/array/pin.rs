@@ -1,0 +1,67 @@
+//! Lasting raw addresses.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::Array;
+use super::hold::{Access, Hold, Purpose, Want};
+use super::storage::Storage;
+use super::stream::{OpenLane, Stream};
+use super::supply::Patience;
+use crate::error::Result;
+
+/// Keeps an array at one device address, for code that holds on to raw pointers.
+///
+/// The address may be read and written by work on the streams that the pin names, which start
+/// behind all earlier work on the array. Guards and copies still work, and follow what those
+/// streams have been given so far; the holder orders its own later work against theirs. The block
+/// is reused only after the work that the streams have when the pin drops.
+///
+/// A pin keeps its array alive, can be sent to another thread, and leaks the block if forgotten.
+pub struct Pin {
+    /// Each hold drops before its lane.
+    holds: Vec<(Hold, Arc<OpenLane>)>,
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl<T: Pod> Array<T> {
+    /// Pins the array for use on `stream`. It counts as written from then on.
+    pub fn pin(&self, stream: &Stream) -> Result<Pin> {
+        let (storage, range) = (Arc::clone(&self.handle), self.bytes());
+        let mut pin = Pin { holds: Vec::with_capacity(1), storage, range };
+        pin.add_stream(stream)?;
+        Ok(pin)
+    }
+}
+
+impl Pin {
+    /// The device address of the first element, or zero if there is none.
+    pub fn address(&self) -> u64 {
+        self.holds.first().map_or(0, |(hold, _)| hold.address as u64)
+    }
+
+    /// Names one more stream that uses the address, and puts it behind the others' work so far.
+    pub fn add_stream(&mut self, stream: &Stream) -> Result<()> {
+        let lane = stream.lane(&self.storage.memory)?;
+        if self.holds.iter().any(|(hold, named)| hold.address == 0 || named.name == lane.name) {
+            return Ok(());
+        }
+        let (storage, range) = (&self.storage, self.range.clone());
+        let want = Want { storage, range, access: Access::Write, purpose: Purpose::Pin };
+        let mut hold = Hold::open(&want, &lane, &mut Patience::new(&lane.memory), &mut || ())?;
+        hold.commit();
+        self.holds.push((hold, Arc::clone(&lane)));
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Pin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = format_args!("{:#x}", self.address());
+        f.debug_struct("Pin").field("address", &address).field("bytes", &self.range.len()).finish()
+    }
+}

@@ -1,0 +1,91 @@
+//! Telling the runtime what an array will need: freeing early, and hints on residency.
+
+use bytemuck::Pod;
+
+use super::Array;
+use super::hold::{Granted, obtain};
+use super::state::{Contents, HostCopy};
+use super::stream::Stream;
+use super::supply::{Patience, Request};
+use crate::error::{Error, Result};
+
+impl<T: Pod> Array<T> {
+    /// Gives the device's copy to the nursery now, though handles remain. Through a view it frees
+    /// the whole array, and calling it twice is harmless. The name is Accelerate's; it is safe.
+    ///
+    /// An array from [`Runtime::array`](crate::Runtime::array) that was never written or pinned is
+    /// uploaded again at its next use. Any other gives [`Error::Freed`] from then on, through every
+    /// clone and view. Open guards, pins and graphs keep the block until they end.
+    pub fn unsafe_free(&self) {
+        self.free(true);
+    }
+
+    /// As [`unsafe_free`](Self::unsafe_free), but drops the host's data too, so that every array
+    /// gives [`Error::Freed`] afterwards.
+    pub fn discard(&self) {
+        self.free(false);
+    }
+
+    fn free(&self, keep_original: bool) {
+        let Some(mut state) = self.handle.lock_unless_forked() else { return };
+        let memory = &self.handle.memory;
+        if !(keep_original && matches!(state.host, Some(HostCopy::Original(_)))) {
+            state.contents = Contents::Freed;
+            state.drop_host_copy(memory);
+        }
+        state.unwanted = state.block.is_some();
+        state.settle(memory);
+    }
+
+    /// Whether the array has a block on the device at this moment.
+    pub fn is_resident(&self) -> bool {
+        self.handle.lock_unless_forked().is_some_and(|state| state.block.is_some())
+    }
+
+    /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
+    /// that a later guard has less to wait for.
+    pub fn prefetch(&self, stream: &Stream) -> Result<()> {
+        let (storage, memory) = (&self.handle, &*self.handle.memory);
+        let lane = stream.lane(&storage.memory)?;
+        let mut granted = Granted { memory, block: None };
+        storage.touch();
+        loop {
+            let mut state = storage.lock();
+            if state.contents == Contents::Freed {
+                return Err(Error::Freed);
+            }
+            if state.block.is_some() || state.capacity == 0 {
+                return Ok(());
+            }
+            if let Some(fenced) = granted.block.take() {
+                return state.load(fenced, None, memory);
+            }
+            let len = state.capacity;
+            drop(state);
+            let mut request = Request {
+                len,
+                lane: lane.id(),
+                owner: storage.index,
+                for_guard: false,
+                patience: &mut Patience::new(memory),
+                let_go: &mut || (),
+            };
+            granted.block = Some(obtain(&lane, &mut request)?);
+        }
+    }
+
+    /// Starts moving the whole array to the host, whether or not automatic eviction is on. Returns
+    /// whether it is now off the device: a guard, pin or graph keeps it there.
+    pub fn evict(&self) -> Result<bool> {
+        let memory = &self.handle.memory;
+        memory.driver().check()?;
+        let mut state = self.handle.lock();
+        if state.contents == Contents::Freed {
+            return Err(Error::Freed);
+        }
+        if let Some(fenced) = state.evict(memory)? {
+            memory.give_up(fenced, None);
+        }
+        Ok(state.block.is_none())
+    }
+}

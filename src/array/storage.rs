@@ -1,0 +1,240 @@
+//! An array's header, and the counted handle that decides when the array is dead.
+//!
+//! The `Arc` keeps only the header's memory; the array lives while it has a [`Handle`] or a claim.
+//! A dead array's header goes to the nursery with its block, so that reusing both takes one lock
+//! and no host allocation. The count reaches zero only under the array's lock, which makes exactly
+//! one thread, the last handle's or the last claim's, see the death.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::memory::{Dead, Memory};
+use super::state::{Contents, HostCopy, State};
+use super::stream::OpenLane;
+use super::supply::{Patience, Request};
+use crate::error::Result;
+use crate::nursery::Offer;
+use crate::order::{Lane, Stamp};
+use crate::space::{ALIGNMENT, Owner};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard};
+
+/// Aligned so that two threads' arrays share no cache line.
+#[repr(align(64))]
+pub(crate) struct Storage {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) index: Owner,
+    handles: AtomicUsize,
+    recency: AtomicU64,
+    state: Mutex<State>,
+}
+
+impl Storage {
+    fn new(memory: &Arc<Memory>) -> Arc<Self> {
+        memory.table.insert(|index, generation| Self {
+            memory: Arc::clone(memory),
+            index,
+            handles: AtomicUsize::new(0),
+            recency: AtomicU64::new(0),
+            state: Mutex::new(State::new(generation, memory.lanes.moves)),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub(super) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, State>> {
+        (!self.memory.driver().forked()).then(|| self.lock())
+    }
+
+    #[inline]
+    pub(crate) fn handles(&self) -> usize {
+        self.handles.load(Acquire)
+    }
+
+    pub(crate) fn recency(&self) -> u64 {
+        self.recency.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn touch(&self) {
+        self.recency.store(self.memory.recency(), Relaxed);
+    }
+
+    /// Resets the header if the array has just died, and says where it should go.
+    #[inline]
+    pub(super) fn check_death(&self, state: &mut State) -> Option<Remains> {
+        if self.handles() > 0 || !state.claims.is_empty() {
+            return None;
+        }
+        state.reset(&self.memory);
+        if state.block.is_none() {
+            return Some(Remains::Header(state.home));
+        }
+        Some(match self.memory.nursery_stamp(&state.usage.writes, state.home) {
+            Some(last_work) => Remains::ForNursery(last_work, state.capacity),
+            None => Remains::ForInbox,
+        })
+    }
+
+    #[inline]
+    pub(super) fn bury(self: Arc<Self>, remains: Remains) {
+        // Cloning the `Arc` instead would write a counter that every thread shares.
+        // SAFETY: `self` keeps the memory alive until a nursery has it. A nursery keeps things only
+        // while open, and its stream holds the memory until it has closed it, under the lock that
+        // the keeping call holds to its end. The reference is not used after that.
+        let memory = unsafe { &*Arc::as_ptr(&self.memory) };
+        let unkept = match remains {
+            Remains::Header(home) => {
+                return memory.nurseries.keep_spares(home, &mut std::iter::once(self));
+            }
+            Remains::ForNursery(last_work, len) => {
+                match memory.nurseries.keep(last_work, len, Dead::Whole(self)) {
+                    Err(Dead::Whole(unkept)) => unkept,
+                    _ => return,
+                }
+            }
+            Remains::ForInbox => self,
+        };
+        Arc::clone(&unkept.memory).nurseries.post(Dead::Whole(unkept));
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if !self.memory.driver().forked() {
+            let next_generation = self.lock().generation + 1;
+            self.memory.table.remove(self.index, next_generation);
+        }
+    }
+}
+
+pub(super) enum Remains {
+    Header(Lane),
+    ForNursery(Stamp, usize),
+    ForInbox,
+}
+
+pub(crate) struct Handle(ManuallyDrop<Arc<Storage>>);
+
+impl Handle {
+    /// An array with a block for `bytes`, which is not zero.
+    #[inline]
+    pub(super) fn allocate(bytes: usize, lane: &OpenLane) -> Result<Self> {
+        let len = bytes.next_multiple_of(ALIGNMENT);
+        match lane.memory.nurseries.take(lane.id(), len, true) {
+            Offer::Block(Dead::Whole(storage)) => Ok(Self::first(storage)),
+            offer => Self::allocate_slowly(len, lane, offer),
+        }
+    }
+
+    fn allocate_slowly(
+        len: usize,
+        lane: &OpenLane,
+        offer: Offer<Dead, Arc<Storage>>,
+    ) -> Result<Self> {
+        let memory = &lane.memory;
+        let (spare, bare) = match offer {
+            Offer::Spare(spare) => (Some(spare), None),
+            Offer::Block(bare) => (memory.nurseries.take_spare(lane.id()), Some(bare)),
+            Offer::Nothing => (None, None),
+        };
+        let spare = spare.or_else(|| memory.pool().spare(memory, lane.id()));
+        let storage = spare.unwrap_or_else(|| Storage::new(memory));
+        let fenced = match bare.and_then(|bare| memory.pool().reassign(bare, storage.index)) {
+            Some(fenced) => fenced,
+            None => lane.supply.obtain(&mut Request {
+                len,
+                lane: lane.id(),
+                owner: storage.index,
+                for_guard: false,
+                patience: &mut Patience::new(memory),
+                let_go: &mut || (),
+            })?,
+        };
+        let mut state = storage.lock();
+        state.set_block(fenced);
+        state.home = lane.id();
+        drop(state);
+        Ok(Self::first(storage))
+    }
+
+    /// An array with no block yet.
+    pub(super) fn on_host(memory: &Arc<Memory>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
+        let storage = Storage::new(memory);
+        let mut state = storage.lock();
+        state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
+        (state.host, state.contents) = (Some(HostCopy::Original(data)), Contents::Set);
+        drop(state);
+        Self::first(storage)
+    }
+
+    /// An array that never has a block.
+    pub(super) fn empty(memory: &Arc<Memory>) -> Self {
+        Self::first(Storage::new(memory))
+    }
+
+    #[inline]
+    fn first(storage: Arc<Storage>) -> Self {
+        storage.touch();
+        storage.handles.store(1, Release);
+        Self(ManuallyDrop::new(storage))
+    }
+
+    /// Another handle, if the array of that generation still has one.
+    pub(super) fn revive(storage: Arc<Storage>, generation: u64) -> Option<Self> {
+        let state = storage.lock();
+        if state.generation != generation || storage.handles() == 0 {
+            return None;
+        }
+        storage.handles.fetch_add(1, Relaxed);
+        drop(state);
+        Some(Self(ManuallyDrop::new(storage)))
+    }
+}
+
+impl Deref for Handle {
+    type Target = Arc<Storage>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Storage> {
+        &self.0
+    }
+}
+
+impl Clone for Handle {
+    #[inline]
+    fn clone(&self) -> Self {
+        // The `Arc` counts at least as high, and aborts before it can overflow.
+        let storage = Arc::clone(self);
+        storage.handles.fetch_add(1, Relaxed);
+        Self(ManuallyDrop::new(storage))
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the field's last use.
+        let storage = unsafe { ManuallyDrop::take(&mut self.0) };
+        let leave_others =
+            || storage.handles.fetch_update(AcqRel, Acquire, |n| (n > 1).then(|| n - 1)).is_ok();
+        if leave_others() || storage.memory.driver().forked() {
+            return;
+        }
+        let mut state = storage.lock();
+        // A weak handle may have been upgraded before the lock was ours.
+        if leave_others() {
+            return;
+        }
+        storage.handles.store(0, Release);
+        let remains = storage.check_death(&mut state);
+        drop(state);
+        if let Some(remains) = remains {
+            storage.bury(remains);
+        }
+    }
+}

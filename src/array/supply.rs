@@ -1,0 +1,48 @@
+//! How arrays ask for a block, without knowing the policy that finds one.
+
+use std::time::Instant;
+
+use super::memory::Memory;
+use super::turnstile::{Turn, Turnstile};
+use crate::error::Result;
+use crate::order::Lane;
+use crate::space::{Fenced, Owner};
+use crate::thread::Commitment;
+
+pub(crate) trait Supply: Send + Sync {
+    /// Finds a block that the lane's nursery did not have. It may run collections, so the caller
+    /// holds no lock.
+    fn obtain(&self, request: &mut Request) -> Result<Fenced>;
+}
+
+pub(crate) struct Request<'a, 'm> {
+    pub(crate) len: usize,
+    pub(crate) lane: Lane,
+    pub(crate) owner: Owner,
+    /// The block will be held, out of other threads' reach.
+    pub(crate) for_guard: bool,
+    pub(crate) patience: &'a mut Patience<'m>,
+    /// Ends the guards that the same call has taken so far, so that it does not wait holding them.
+    pub(crate) let_go: &'a mut dyn FnMut(),
+}
+
+/// How long one public call has waited, and its place in the queue.
+pub(crate) struct Patience<'m> {
+    turnstile: &'m Turnstile,
+    pub(crate) turn: Option<Turn<'m>>,
+    pub(crate) waiting_since: Option<Instant>,
+}
+
+impl<'m> Patience<'m> {
+    #[inline]
+    pub(super) fn new(memory: &'m Memory) -> Self {
+        Self { turnstile: &memory.turnstile, turn: None, waiting_since: None }
+    }
+
+    /// Waits for a turn, unless this thread holds something that those ahead may be waiting for.
+    pub(crate) fn queue(&mut self) {
+        if !Commitment::any() {
+            self.turn = self.turnstile.enter();
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Copies between arrays and ordinary slices.
+//!
+//! The driver never sees the caller's memory: it goes through pinned buffers, a chunk at a time.
+//! So a slice is free again when the call returns, and an upload does not wait for the stream.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use super::guard::Open;
+use super::hold::Access;
+use super::memory::Memory;
+use super::staging::Pinned;
+use super::state::{Contents, HostCopy};
+use super::storage::Storage;
+use super::stream::Stream;
+use super::{Array, same_len};
+use crate::backend::{Address, Direction, Transfer, os};
+use crate::error::{Error, Result};
+use crate::order::{Fences, Lane};
+use crate::space::Fenced;
+
+/// Large enough for the link's full speed, and small enough to overlap with filling the next.
+const CHUNK: usize = 8 << 20;
+
+impl<T: Pod> Array<T> {
+    /// Replaces the elements with a slice of the same length, in stream order.
+    ///
+    /// If the driver fails part-way through more than 8 MiB, only a prefix has been replaced.
+    pub fn copy_from(&self, from: &[T], stream: &Stream) -> Result<()> {
+        same_len(from.len(), self.len)?;
+        let mut open = self.open_for_transfer(Access::Overwrite, stream)?;
+        let Open { hold, lane, .. } = &mut open;
+        let mut begun = false;
+        let bytes = bytemuck::cast_slice(from);
+        let copied = upload_slice(&lane.memory, bytes, hold.address, lane.id(), || begun = true);
+        // An unloaded block with half the data is worth less than the host's copy.
+        if copied.is_ok() || begun && !hold.storage.lock().unloaded {
+            hold.commit();
+        }
+        copied
+    }
+
+    /// Copies the elements to a slice of the same length, waiting for earlier writes. An array
+    /// that is not resident is read where it is.
+    pub fn copy_to(&self, to: &mut [T], stream: &Stream) -> Result<()> {
+        same_len(self.len, to.len())?;
+        let bytes = bytemuck::cast_slice_mut(to);
+        let lane = stream.lane(&self.handle.memory)?;
+        if !bytes.is_empty() {
+            lane.refuse_capture()?;
+        }
+        if read_host_copy(&self.handle, self.bytes(), bytes)? {
+            return Ok(());
+        }
+        download_slice(self.open_for_transfer(Access::Read, stream)?, bytes)
+    }
+
+    /// The elements, as [`copy_to`](Self::copy_to) gives them.
+    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
+        let refused = |()| Error::OutOfHostMemory {
+            requested: self.bytes().len(),
+            cause: "the host's allocator refused them",
+        };
+        let mut elements = bytemuck::try_zeroed_vec(self.len).map_err(refused)?;
+        self.copy_to(&mut elements, stream)?;
+        Ok(elements)
+    }
+
+    /// Queues a copy from another array of the same length, which must not overlap this one.
+    pub fn copy_from_array(&self, from: &Self, stream: &Stream) -> Result<()> {
+        same_len(from.len, self.len)?;
+        let mut guards =
+            Open::all(&[from.want(Access::Read), self.want(Access::Overwrite)], stream)?;
+        let (from, to, len) = (guards[0].hold.address, guards[1].hold.address, self.bytes().len());
+        if len > 0 {
+            let (copy, lane) =
+                (Transfer { direction: Direction::Within, to, from, len }, &guards[0].lane);
+            // SAFETY: the guards keep both ranges valid, apart and ordered.
+            lane.memory.driver().call(|device| unsafe { device.copy(copy, lane.raw()) })?;
+        }
+        guards[1].hold.commit();
+        Ok(())
+    }
+
+    /// Queues work that sets every byte to zero.
+    pub fn fill_zero(&self, stream: &Stream) -> Result<()> {
+        let mut open = Open::one(&self.want(Access::Overwrite), stream)?;
+        let (address, len, lane) = (open.hold.address, self.bytes().len(), &open.lane);
+        if len > 0 {
+            // SAFETY: the guard keeps the range valid and ordered.
+            lane.memory.driver().call(|device| unsafe { device.zero(address, len, lane.raw()) })?;
+        }
+        open.hold.commit();
+        Ok(())
+    }
+
+    /// A graph would replay a transfer from pinned memory that has since been reused.
+    pub(super) fn open_for_transfer<'s>(
+        &self,
+        access: Access,
+        stream: &'s Stream,
+    ) -> Result<Open<'s>> {
+        if !self.bytes().is_empty() {
+            stream.lane(&self.handle.memory)?.refuse_capture()?;
+        }
+        Open::one(&self.want(access), stream)
+    }
+}
+
+/// Queues a copy to the device, and calls `queued` after each part. The caller has put `lane`
+/// behind all work on the range, and stamps it afterwards.
+pub(super) fn upload_slice(
+    memory: &Memory,
+    bytes: &[u8],
+    address: Address,
+    lane: Lane,
+    mut queued: impl FnMut(),
+) -> Result<()> {
+    let driver = memory.driver();
+    for (chunk, to) in bytes.chunks(CHUNK).zip((address..).step_by(CHUNK)) {
+        let len = chunk.len();
+        if driver.info().immediate {
+            let copy = Transfer {
+                direction: Direction::Up,
+                to,
+                from: chunk.as_ptr().expose_provenance(),
+                len,
+            };
+            // SAFETY: the caller vouches for the target, and the copy is over when the call returns.
+            driver.call(|device| unsafe { device.copy(copy, memory.order.stream(lane)) })?;
+        } else {
+            let mut buffer = Pinned::new(memory, len)?;
+            let mut elements = buffer.elements(len, true)?;
+            // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
+            // vouches for the target.
+            unsafe {
+                if driver.info().backed {
+                    elements.as_mut().copy_from_slice(chunk);
+                }
+                buffer.transfer(Direction::Up, to, len, lane)?;
+            }
+        }
+        queued();
+    }
+    Ok(())
+}
+
+/// Copies from a guard's range, with the next chunk on its way while one is read out.
+fn download_slice(open: Open, bytes: &mut [u8]) -> Result<()> {
+    let (memory, address, lane) = (&**open.stream.memory(), open.hold.address, open.lane.id());
+    if memory.driver().info().immediate {
+        let (to, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
+        let copy = Transfer { direction: Direction::Down, to, from: address, len };
+        // SAFETY: the guard keeps the source valid, and the copy is over when the call returns.
+        return memory.driver().call(|device| unsafe { device.copy(copy, open.lane.raw()) });
+    }
+    let read_out = |(buffer, chunk): (Pinned<&Memory>, &mut [u8])| {
+        // SAFETY: the buffer is this function's alone, and as long as the chunk.
+        chunk.copy_from_slice(unsafe { buffer.elements(chunk.len(), false)?.as_ref() });
+        Ok(())
+    };
+    let mut on_its_way = None;
+    for (chunk, from) in bytes.chunks_mut(CHUNK).zip((address..).step_by(CHUNK)) {
+        let mut buffer = Pinned::new(memory, chunk.len())?;
+        // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
+        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), lane) }?;
+        on_its_way.replace((buffer, chunk)).map_or(Ok(()), read_out)?;
+    }
+    // Other threads may use the array, or its memory, while this one waits.
+    drop(open);
+    on_its_way.map_or(Ok(()), read_out)
+}
+
+/// Reads from an array that has no block. Returns false if it has one.
+fn read_host_copy(storage: &Storage, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
+    let order = &storage.memory.order;
+    loop {
+        let state = storage.lock();
+        let pieces = match &state.host {
+            _ if state.contents == Contents::Freed => return Err(Error::Freed),
+            _ if to.is_empty() => return Ok(true),
+            _ if state.block.is_some() => return Ok(false),
+            None => return Ok(false),
+            Some(HostCopy::Original(data)) => {
+                to.copy_from_slice(&(**data).as_ref()[range]);
+                return Ok(true);
+            }
+            Some(HostCopy::Spill(pieces)) => pieces,
+        };
+        let mut unfinished = Fences::default();
+        pieces.iter().for_each(|piece| unfinished.merge(&piece.fences));
+        order.prune(&mut unfinished);
+        if !unfinished.is_empty() {
+            drop(state);
+            order.finish_all(&unfinished)?;
+            continue;
+        }
+        let mut start = 0;
+        for Fenced { block, .. } in pieces {
+            let shared = range.start.max(start)..range.end.min(start + block.len);
+            if !shared.is_empty() {
+                let (address, len) = (block.address + (shared.start - start), shared.len());
+                order.driver.call(|device| device.host_access(address, len, false))?;
+                // SAFETY: the range lies in the piece, which is written and, under the lock, unused.
+                let from = unsafe { std::slice::from_raw_parts(os::pointer(address), len) };
+                to[shared.start - range.start..][..len].copy_from_slice(from);
+            }
+            start += block.len;
+        }
+        return Ok(true);
+    }
+}

@@ -1,0 +1,65 @@
+//! Weak handles to arrays.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Weak};
+
+use bytemuck::Pod;
+use gpugc_collector::{Trace, Tracer};
+
+use super::Array;
+use super::memory::Memory;
+use super::storage::Handle;
+use crate::space::Owner;
+
+/// Names an array, or a view of one, without keeping it alive. Made by [`Array::downgrade`].
+pub struct WeakArray<T> {
+    memory: Weak<Memory>,
+    index: Owner,
+    generation: u64,
+    watcher: Arc<()>,
+    start: usize,
+    len: usize,
+    whole: bool,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Array<T> {
+    /// A handle that does not keep the array alive.
+    pub fn downgrade(&self) -> WeakArray<T> {
+        let (generation, watcher) =
+            self.handle.lock_unless_forked().map_or_else(Default::default, |mut state| {
+                (state.generation, Arc::clone(state.watchers.get_or_insert_default()))
+            });
+        let (memory, index) = (Arc::downgrade(&self.handle.memory), self.handle.index);
+        let Self { start, len, whole, element, .. } = *self;
+        WeakArray { memory, index, generation, watcher, start, len, whole, element }
+    }
+}
+
+impl<T: Pod> WeakArray<T> {
+    /// The array, if some [`Array`] handle to it or a view of it still exists.
+    pub fn upgrade(&self) -> Option<Array<T>> {
+        let memory = self.memory.upgrade().filter(|memory| !memory.driver().forked())?;
+        let handle = Handle::revive(memory.table.get(self.index)?, self.generation)?;
+        let Self { start, len, whole, element, .. } = *self;
+        Some(Array { handle, start, len, whole, element })
+    }
+}
+
+impl<T> Clone for WeakArray<T> {
+    fn clone(&self) -> Self {
+        Self { memory: self.memory.clone(), watcher: Arc::clone(&self.watcher), ..*self }
+    }
+}
+
+impl<T> fmt::Debug for WeakArray<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WeakArray").field("len", &self.len).finish()
+    }
+}
+
+// SAFETY: it holds no `Gc`, and reports none.
+unsafe impl<T> Trace for WeakArray<T> {
+    fn trace(&self, _: &mut Tracer) {}
+}

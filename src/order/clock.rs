@@ -1,0 +1,224 @@
+//! One stream's clock.
+//!
+//! Stamping only reads `now`. To cover a stamp with an event, the clock first ticks and then
+//! records: whoever read the old tick had already queued their work, so the event follows it. The
+//! latest events are kept, and a stamp uses the earliest that covers it, to wait for no more than
+//! it must.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use rustc_hash::FxHashMap;
+
+use super::Lane;
+use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
+use crate::error::{Error, Result};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex};
+use crate::thread::{self, ThreadId};
+
+/// A stamp older than all of these waits for the oldest, which costs only overlap.
+const EVENTS_KEPT: usize = 64;
+
+pub(crate) const FOREIGN_CAPTURE: Error =
+    Error::Capture("the stream is capturing, and not through Stream::capture");
+
+/// The stream behind a clock.
+pub(crate) enum Source {
+    /// Made by the runtime, which destroys it.
+    Owned(RawStream),
+    /// The caller's, with whatever keeps it alive.
+    Adopted { stream: RawStream, _keep: Arc<dyn Any + Send + Sync>, thread: ThreadId },
+}
+
+impl Source {
+    pub(super) fn stream(&self) -> RawStream {
+        match *self {
+            Self::Owned(stream) | Self::Adopted { stream, .. } => stream,
+        }
+    }
+
+    /// A handle on which an event, recorded from this thread, follows the stream's work.
+    fn stream_for_events(&self) -> RawStream {
+        match *self {
+            Self::Adopted { stream: RawStream::PER_THREAD, thread, .. }
+                if thread != thread::id() =>
+            {
+                RawStream::LEGACY
+            }
+            _ => self.stream(),
+        }
+    }
+}
+
+/// An event that follows all work stamped up to `tick`.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    pub(super) tick: u64,
+    pub(super) event: RawEvent,
+}
+
+#[repr(align(128))]
+pub(super) struct Clock {
+    now: AtomicU64,
+    /// Work stamped up to this tick is known to have finished.
+    done: AtomicU64,
+    stream: AtomicUsize,
+    events: Mutex<Events>,
+    /// The latest tick of each other lane that this stream already waits for.
+    pub(super) awaited: Mutex<FxHashMap<Lane, u64>>,
+}
+
+#[derive(Default)]
+struct Events {
+    source: Option<Source>,
+    marks: VecDeque<Mark>,
+    spare: Vec<RawEvent>,
+    /// Whether stamps may exist that no mark covers.
+    exposed: bool,
+    capturing: bool,
+}
+
+impl Clock {
+    pub(super) fn new(always_done: bool) -> Self {
+        Self {
+            now: AtomicU64::new(1),
+            done: AtomicU64::new(if always_done { u64::MAX } else { 0 }),
+            stream: AtomicUsize::new(0),
+            events: Mutex::default(),
+            awaited: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> u64 {
+        self.now.load(SeqCst)
+    }
+
+    #[inline]
+    pub(super) fn is_done(&self, tick: u64) -> bool {
+        tick <= self.done.load(Acquire)
+    }
+
+    pub(super) fn note_done(&self, tick: u64) {
+        self.done.fetch_max(tick, Release);
+    }
+
+    #[inline]
+    pub(super) fn stream(&self) -> RawStream {
+        RawStream(self.stream.load(Relaxed))
+    }
+
+    pub(super) fn start(&self, source: Source) {
+        self.awaited.lock().clear();
+        self.stream.store(source.stream().0, Relaxed);
+        let mut events = self.events.lock();
+        events.exposed = false;
+        events.source = Some(source);
+    }
+
+    /// Covers every stamp and lets go of the stream. After an error it can be tried again.
+    pub(super) fn stop(&self, driver: &Driver) -> Result<()> {
+        let mut events = self.events.lock();
+        if events.exposed || matches!(events.source, Some(Source::Owned(_))) {
+            self.tick_and_record(&mut events, driver)?;
+        }
+        if let Some(Source::Owned(stream)) = events.source {
+            driver.call(|device| device.destroy_stream(stream))?;
+        }
+        let _dropped_after_the_lock = events.source.take();
+        drop(events);
+        Ok(())
+    }
+
+    /// The newest mark, unless it is known to be complete.
+    pub(super) fn last_mark(&self) -> Option<Mark> {
+        self.events.lock().marks.back().copied().filter(|mark| !self.is_done(mark.tick))
+    }
+
+    /// The earliest mark that covers `tick`, recording one if need be. `None` if the work is done.
+    ///
+    /// The event may be recorded again while the caller uses it, but only on this lane and later,
+    /// so it still covers `tick`.
+    pub(super) fn mark(&self, tick: u64, driver: &Driver) -> Result<Option<Mark>> {
+        let mut events = self.events.lock();
+        if self.is_done(tick) {
+            return Ok(None);
+        }
+        let earliest = events.marks.partition_point(|mark| mark.tick < tick);
+        match events.marks.get(earliest) {
+            Some(mark) => Ok(Some(*mark)),
+            None => self.tick_and_record(&mut events, driver),
+        }
+    }
+
+    /// Records an event now, for a stream that may be out of reach later. If that fails, the
+    /// stamp is covered later as any other would be.
+    pub(super) fn stamp_eagerly(&self, driver: &Driver) -> u64 {
+        let mut events = self.events.lock();
+        let tick = self.now();
+        if !events.capturing && !self.is_done(tick) {
+            events.exposed = true;
+            driver.in_cleanup(self.tick_and_record(&mut events, driver));
+        }
+        tick
+    }
+
+    /// Records an event that covers the present tick without ending it, so that stamps made
+    /// during the capture need no call on the stream. No guard may be open on the stream.
+    pub(super) fn begin_capture(&self, driver: &Driver) -> Result<()> {
+        let mut events = self.events.lock();
+        let begun = self
+            .record(&mut events, self.now(), driver)
+            .and_then(|_| driver.call(|device| device.begin_capture(self.stream())));
+        events.capturing = begun.is_ok();
+        begun.inspect_err(|_| _ = self.now.fetch_add(1, SeqCst))
+    }
+
+    pub(super) fn end_capture(&self, driver: &Driver) -> Result<RawGraph> {
+        let mut events = self.events.lock();
+        events.capturing = false;
+        self.now.fetch_add(1, SeqCst);
+        driver.call_despite_fault(|device| device.end_capture(self.stream()))
+    }
+
+    fn tick_and_record(&self, events: &mut Events, driver: &Driver) -> Result<Option<Mark>> {
+        self.record(events, self.now.fetch_add(1, SeqCst), driver)
+    }
+
+    fn record(&self, events: &mut Events, tick: u64, driver: &Driver) -> Result<Option<Mark>> {
+        let Some(stream) = events.source.as_ref().map(Source::stream_for_events) else {
+            // The stream is gone, and its last event follows all that it ever did.
+            return Ok(events.marks.back().copied());
+        };
+        while let Some(oldest) = events.marks.front()
+            && (events.marks.len() >= EVENTS_KEPT || self.is_done(oldest.tick))
+        {
+            events.spare.push(oldest.event);
+            events.marks.pop_front();
+        }
+        driver.call(|device| {
+            // The event would become part of the graph, and order nothing outside it.
+            if device.is_capturing(stream)? {
+                return Err(FOREIGN_CAPTURE);
+            }
+            let event = events.spare.pop().map_or_else(|| device.create_event(), Ok)?;
+            device.record(event, stream).inspect_err(|_| events.spare.push(event))?;
+            events.marks.push_back(Mark { tick, event });
+            events.exposed = false;
+            Ok(Some(Mark { tick, event }))
+        })
+    }
+
+    /// Destroys the events, and the stream if `stop` could not.
+    pub(super) fn destroy(&self, driver: &Driver) {
+        let Events { source, marks, spare, .. } = std::mem::take(&mut *self.events.lock());
+        for event in marks.iter().map(|mark| mark.event).chain(spare) {
+            driver.release(|device| device.destroy_event(event));
+        }
+        if let Some(Source::Owned(stream)) = source {
+            driver.release(|device| device.destroy_stream(stream));
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Who is using a block.
+
+use std::sync::Arc;
+
+use crate::array::{Holder, Memory, State, Storage};
+use crate::space::Occupant;
+use crate::thread;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    GuardedHere,
+    GuardedElsewhere,
+    Pinned,
+    Idle,
+    /// On its way to or from an array, on another thread.
+    ChangingHands,
+}
+
+/// Runs `visit` under the lock of the array that holds the block, if one does.
+pub(super) fn with_holder<R>(
+    memory: &Memory,
+    occupant: &Occupant,
+    visit: impl FnOnce(&Arc<Storage>, &mut State) -> R,
+) -> Option<R> {
+    let storage = memory.table.get(occupant.owner)?;
+    let mut state = storage.lock();
+    let holds_it = state.block.as_ref().is_some_and(|block| block.span == occupant.span);
+    holds_it.then(|| visit(&storage, &mut state))
+}
+
+pub(super) fn use_of(memory: &Memory, occupant: &Occupant) -> Use {
+    let classify = |storage: &Arc<Storage>, state: &mut State| {
+        let held_by = |holder| state.claims.iter().any(|claim| claim.holder == holder);
+        if held_by(Holder::Pin) || held_by(Holder::Graph) {
+            Use::Pinned
+        } else if held_by(Holder::Guard(thread::id())) {
+            Use::GuardedHere
+        } else if !state.claims.is_empty() {
+            Use::GuardedElsewhere
+        } else if storage.handles() > 0 {
+            Use::Idle
+        } else {
+            Use::ChangingHands
+        }
+    };
+    with_holder(memory, occupant, classify).unwrap_or(Use::ChangingHands)
+}

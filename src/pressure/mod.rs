@@ -1,0 +1,138 @@
+//! What to do when an allocation misses the nursery: the ladder, cheapest rung first.
+
+mod census;
+mod compact;
+mod evict;
+mod heaps;
+mod idle;
+mod pacing;
+mod reclaim;
+mod rungs;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpugc_collector::Depth;
+
+use self::evict::Victims;
+pub use self::heaps::Attached;
+use self::heaps::{Asked, Heaps};
+pub(crate) use self::idle::IdleTrim;
+use self::pacing::Pacer;
+pub use self::reclaim::GcReport;
+use crate::array::{Memory, Request, Supply};
+use crate::error::{Error, OutOfMemory, Result};
+use crate::space::Fenced;
+use crate::sync::Mutex;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Policy {
+    pub(crate) evict: bool,
+    pub(crate) stress: bool,
+    /// How long an allocation waits for other threads before it fails.
+    pub(crate) patience: Duration,
+}
+
+/// Held by every runtime handle and stream, so it lives for as long as anything can allocate.
+pub(crate) struct Ladder {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) heaps: Arc<Heaps>,
+    pub(crate) policy: Policy,
+    pub(crate) pacer: Mutex<Pacer>,
+    /// Locked only under the pool's lock.
+    victims: Mutex<Victims>,
+    idle_trim: Option<IdleTrim>,
+}
+
+/// What one allocation has tried so far.
+#[derive(Default)]
+struct Climb {
+    report: OutOfMemory,
+    /// The other threads' heaps that were asked for a full collection, once that has happened.
+    asked: Option<Asked>,
+    /// Some block was changing hands during the last pass, which may have hidden room.
+    unsettled: bool,
+}
+
+impl Supply for Ladder {
+    fn obtain(&self, request: &mut Request) -> Result<Fenced> {
+        // Rung 1, this stream's nursery, was the caller's. Rung 2: the free space.
+        let busy_bytes = match self.take_free_space(request)? {
+            Ok(found) => return Ok(found),
+            Err(busy_bytes) => busy_bytes,
+        };
+        let mut climb = Climb::default();
+
+        // Rung 3: a paced collection, so that garbage does not fill a device that others share.
+        if self.collect_if_due(&mut climb)
+            && let Some(found) = self.reuse(request)
+        {
+            return Ok(found);
+        }
+
+        // Rung 4: new pages, or blocks that another stream has not finished with.
+        if let Some(found) = self.grow_or_borrow(request, busy_bytes)? {
+            return Ok(found);
+        }
+
+        // Rung 5: collect, the young and then everything.
+        for depth in [Depth::Young, Depth::Full] {
+            if self.collect_under_pressure(depth, &mut climb)
+                && let Some(found) = self.grow_or_borrow(request, usize::MAX)?
+            {
+                return Ok(found);
+            }
+        }
+
+        loop {
+            // Rungs 6 and 7: compact and evict, with the space to ourselves.
+            climb.report.silent_threads =
+                climb.asked.as_ref().map(Asked::silent).unwrap_or_default();
+            if let Some(found) = self.squeeze(request, &mut climb)? {
+                return Ok(found);
+            }
+            if climb.asked.is_none() {
+                // The full collection was skipped as fruitless, but one precedes every error.
+                self.collect(Depth::Full, &mut climb);
+                continue;
+            }
+            // Rung 8: wait for other threads.
+            if !self.wait_for_others(request, &climb) {
+                return Err(Error::OutOfMemory(Box::new(climb.report)));
+            }
+        }
+    }
+}
+
+impl Ladder {
+    pub(crate) fn new(memory: Arc<Memory>, policy: Policy, idle_trim: Option<IdleTrim>) -> Self {
+        let (pacer, victims) = (Mutex::default(), Mutex::default());
+        Self { memory, heaps: Arc::new(Heaps::new()), policy, pacer, victims, idle_trim }
+    }
+
+    /// Answers other threads' requests to collect this thread's heaps.
+    #[inline]
+    pub(crate) fn safepoint(&self) {
+        if self.heaps.any() && !self.memory.driver().forked() {
+            self.answer_requests();
+        }
+    }
+
+    fn answer_requests(&self) {
+        if self.policy.stress {
+            self.collect(Depth::Full, &mut Climb::default());
+        }
+        self.heaps.for_each_here(|heap| heap.safepoint());
+    }
+}
+
+impl Drop for Ladder {
+    fn drop(&mut self) {
+        if self.memory.driver().forked() {
+            std::mem::forget(self.idle_trim.take());
+        } else {
+            self.idle_trim = None;
+            self.memory.close();
+        }
+    }
+}

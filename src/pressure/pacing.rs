@@ -1,0 +1,149 @@
+//! When to collect.
+//!
+//! Before memory grows, the young are collected if enough device bytes have been allocated since
+//! the last time. "Enough" is relative to what survived, so collections that yield little come ever
+//! more rarely, and it doubles while they take too much of the time. Garbage that died old shows
+//! as survivors, so once those have doubled the collection is a full one.
+//!
+//! Under pressure, a full collection that found nothing is not repeated until that would take
+//! little of the time.
+
+use std::time::{Duration, Instant};
+
+use gpugc_collector::Depth;
+
+use super::{Climb, Ladder};
+use crate::sync::sleep;
+
+/// The fewest bytes between paced collections, unless a quarter of the budget is less.
+const SMALLEST_STEP: usize = 256 << 20;
+/// Collections aim to take under one part in this many of the time.
+const TIME_SHARE: u32 = 25;
+/// A collection this short costs less than the pages or the spill that it may save.
+const NEGLIGIBLE: Duration = Duration::from_micros(250);
+const SLOW_COLLECTIONS_PER_DOUBLING: u32 = 4;
+const MOST_DOUBLINGS: u32 = 4;
+/// How long other threads get to answer before their garbage is treated as live.
+const GRACE: Duration = Duration::from_millis(2);
+const GRACE_NAPS: u32 = 20;
+
+#[derive(Default)]
+pub(crate) struct Pacer {
+    /// The running total of allocated bytes at the last collection.
+    allocated: u64,
+    survived: usize,
+    survived_full: usize,
+    last_end: Option<Instant>,
+    slow_in_a_row: u32,
+    next_full: Option<Instant>,
+    /// Arrays have been evicted since a collection last freed anything.
+    pub(super) evicting: bool,
+    pub(crate) young_collections: u64,
+    pub(crate) full_collections: u64,
+}
+
+/// What one collection of this thread's heaps gave.
+#[derive(Default)]
+pub(super) struct Yield {
+    pub(super) objects: usize,
+    pub(super) bytes: usize,
+}
+
+impl Ladder {
+    /// Rung 3. Returns whether it collected.
+    pub(super) fn collect_if_due(&self, climb: &mut Climb) -> bool {
+        if !self.heaps.any() {
+            return false;
+        }
+        let (allocated, budget) = (self.allocated_bytes(), self.memory.pool().pages.limits.budget);
+        let pacer = self.pacer.lock();
+        let smallest = SMALLEST_STEP.min(budget / 4);
+        let doublings = (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_DOUBLINGS);
+        let step = smallest.max(pacer.survived / 2) << doublings;
+        if allocated.saturating_sub(pacer.allocated) < step as u64 {
+            return false;
+        }
+        let full = pacer.survived > 2 * pacer.survived_full + smallest;
+        drop(pacer);
+        self.collect(if full { Depth::Full } else { Depth::Young }, climb);
+        true
+    }
+
+    /// Rung 5. Returns whether it may have freed anything.
+    pub(super) fn collect_under_pressure(&self, depth: Depth, climb: &mut Climb) -> bool {
+        let too_soon = || self.pacer.lock().next_full.is_some_and(|next| Instant::now() < next);
+        if climb.asked.is_some() || depth == Depth::Full && too_soon() {
+            return false;
+        }
+        self.collect(depth, climb).bytes > 0
+    }
+
+    /// Collects this thread's heaps, and asks the others to do the same.
+    pub(super) fn collect(&self, depth: Depth, climb: &mut Climb) -> Yield {
+        if depth == Depth::Full {
+            climb.asked = Some(Default::default());
+        }
+        if !self.heaps.any() {
+            return Yield::default();
+        }
+        let (start, before) = (Instant::now(), self.memory.live_bytes());
+        let asked = self.heaps.ask_others(depth);
+        let mut objects = 0;
+        self.heaps.for_each_here(|heap| {
+            let collection =
+                if depth == Depth::Full { heap.collect() } else { heap.collect_young() };
+            objects += collection.freed_objects;
+        });
+        if depth == Depth::Full {
+            for _ in
+                (0..GRACE_NAPS).take_while(|_| !self.policy.stress && !asked.silent().is_empty())
+            {
+                // Another thread may be waiting for this one in just the same way.
+                self.heaps.for_each_here(|heap| heap.safepoint());
+                sleep(GRACE / GRACE_NAPS);
+            }
+            climb.asked = Some(asked);
+        }
+        let (survived, allocated) = (self.memory.live_bytes(), self.allocated_bytes());
+        let bytes = before.saturating_sub(survived);
+        self.pacer.lock().note(depth, start, bytes, survived, allocated);
+        match depth {
+            Depth::Young => tracing::debug!(objects, bytes, "gc/young"),
+            Depth::Full => tracing::debug!(objects, bytes, "gc/full"),
+        }
+        climb.report.collected += bytes;
+        Yield { objects, bytes }
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.memory.nurseries.totals().hit_bytes + self.memory.pool().taken_bytes
+    }
+}
+
+impl Pacer {
+    fn note(
+        &mut self,
+        depth: Depth,
+        start: Instant,
+        freed: usize,
+        survived: usize,
+        allocated: u64,
+    ) {
+        let end = Instant::now();
+        let pause = end - start;
+        let since_last = self.last_end.replace(end).map(|last| end.saturating_duration_since(last));
+        let slow = pause > NEGLIGIBLE && since_last.is_some_and(|since| pause * TIME_SHARE > since);
+        self.slow_in_a_row =
+            if slow { self.slow_in_a_row.saturating_add(1) } else { self.slow_in_a_row / 2 };
+        (self.survived, self.allocated) = (survived, allocated);
+        self.survived_full = self.survived_full.min(survived);
+        self.evicting &= freed == 0;
+        if depth == Depth::Young {
+            self.young_collections += 1;
+            return;
+        }
+        self.full_collections += 1;
+        self.survived_full = survived;
+        self.next_full = (freed == 0 && pause > NEGLIGIBLE).then(|| end + pause * TIME_SHARE);
+    }
+}

@@ -1,0 +1,129 @@
+//! Giving memory back on request.
+
+use gpugc_collector::Depth;
+
+use super::census::{Use, use_of};
+use super::evict::Eviction;
+use super::{Climb, Ladder};
+use crate::array::{Memory, Pool};
+use crate::error::{Error, Result};
+use crate::size::Bytes;
+
+/// What [`Runtime::perform_gc`](crate::Runtime::perform_gc) or
+/// [`Runtime::release_all`](crate::Runtime::release_all) did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GcReport {
+    /// The objects that this thread's heaps freed.
+    pub freed_objects: usize,
+    /// The device bytes of the arrays that died with them.
+    pub collected_bytes: usize,
+    /// The bytes that compaction moved.
+    pub moved_bytes: usize,
+    /// The bytes of the arrays that were sent to the host.
+    pub evicted_bytes: usize,
+    /// The device bytes that went back to the driver.
+    pub returned_bytes: usize,
+}
+
+/// Returns dead blocks to the driver, as far as they make up whole pages.
+pub(super) fn purge(memory: &Memory) -> Result<usize> {
+    memory.driver().check()?;
+    let mut pool = memory.pool();
+    pool.drain_all(memory);
+    let returned = pool.pages.trim(usize::MAX, &memory.order)?;
+    tracing::debug!(bytes = returned, "purge");
+    Ok(returned)
+}
+
+impl Ladder {
+    pub(crate) fn purge(&self) -> Result<usize> {
+        purge(&self.memory)
+    }
+
+    /// Collects, evicts every idle array if `evict_all`, compacts and purges.
+    pub(crate) fn reclaim(&self, evict_all: bool) -> Result<GcReport> {
+        let (memory, order) = (&*self.memory, &self.memory.order);
+        memory.driver().check()?;
+        let mut climb = Climb::default();
+        let collected = self.collect(Depth::Full, &mut climb);
+        let mut pool = memory.pool();
+        let before = pool.pages.reserved();
+        let bypass = memory.nurseries.bypass();
+        pool.drain_all(memory);
+        let evicted_bytes =
+            if evict_all { self.evict_down_to(&mut pool, 0, &mut climb)? } else { 0 };
+        let moved_bytes = self.pack(&mut pool)?;
+        pool.pages.trim(usize::MAX, order)?;
+        pool.drop_spares();
+        let returned_bytes = before.saturating_sub(pool.pages.reserved());
+        drop((bypass, pool));
+        memory.staging.trim(order)?;
+        memory.spills.trim(order)?;
+        tracing::debug!(bytes = returned_bytes, "purge");
+        let (freed_objects, collected_bytes) = (collected.objects, collected.bytes);
+        Ok(GcReport { freed_objects, collected_bytes, moved_bytes, evicted_bytes, returned_bytes })
+    }
+
+    /// Returns the bytes evicted.
+    fn evict_down_to(&self, pool: &mut Pool, used: usize, climb: &mut Climb) -> Result<usize> {
+        let (mut eviction, mut evicted) = (Eviction::new(0), 0);
+        while pool.pages.space.used_bytes() > used
+            && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut climb.report)?
+        {
+            evicted += len;
+        }
+        Ok(evicted)
+    }
+
+    pub(crate) fn set_budget(&self, budget: usize) -> Result<()> {
+        let memory = &*self.memory;
+        memory.driver().check()?;
+        let limits = memory.pool().pages.limits.with_budget(budget)?;
+        let allowed = limits.usable_budget();
+        let mut climb = Climb::default();
+        if memory.live_bytes() > allowed {
+            self.collect(Depth::Full, &mut climb);
+        }
+        let mut pool = memory.pool();
+        let _bypass = memory.nurseries.bypass();
+        if pool.pages.reserved() > allowed && !self.shrink(&mut pool, allowed, &mut climb)? {
+            let (budget, reserved) = (Bytes(budget), Bytes(pool.pages.reserved()));
+            let cause = format!(
+                "{budget} is too little for the arrays that must stay; {reserved} is reserved"
+            );
+            return Err(Error::bad_setting("budget", cause));
+        }
+        pool.pages.limits = limits;
+        Ok(())
+    }
+
+    /// Brings reserved memory down to `allowed`, by the cheapest means that will.
+    fn shrink(&self, pool: &mut Pool, allowed: usize, climb: &mut Climb) -> Result<bool> {
+        let memory = &*self.memory;
+        pool.drain_all(memory);
+        let stays = |block: &_| !self.policy.evict || use_of(memory, block) != Use::Idle;
+        let staying: usize =
+            pool.pages.space.occupants().filter(stays).map(|block| block.len).sum();
+        if staying > allowed {
+            return Ok(false);
+        }
+        let trim = |pool: &mut Pool| {
+            let excess = pool.pages.reserved().saturating_sub(allowed);
+            pool.pages.trim(excess, &memory.order).map(|returned| returned >= excess)
+        };
+        if trim(pool)? {
+            return Ok(true);
+        }
+        // Pages that blocks share may keep it too high even after packing: then evict the rest.
+        for used in [allowed, 0] {
+            if self.policy.evict {
+                self.evict_down_to(pool, used, climb)?;
+            }
+            if trim(pool)? || self.pack(pool).and_then(|_| trim(pool))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,199 @@
+//! The ladder's rungs that find, grow or wait. Collection is in `pacing`.
+
+use std::time::{Duration, Instant};
+
+use super::census::{Use, use_of};
+use super::evict::Eviction;
+use super::{Climb, Ladder};
+use crate::array::{Pool, Request};
+use crate::error::{Error, OutOfMemory, Result};
+use crate::nursery::Offer;
+use crate::order::Poller;
+use crate::space::{Fenced, SpanId};
+use crate::sync::sleep;
+
+/// Past this many dead bytes that other streams are still using, a request waits for them on the
+/// device rather than grow. The nursery limit lowers it.
+const MOST_BUSY_BYTES: usize = 1 << 30;
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+impl Ladder {
+    /// A block that this stream need not wait for, or else the dead bytes that it would have to.
+    pub(super) fn take_free_space(&self, request: &mut Request) -> Result<Result<Fenced, usize>> {
+        let memory = &*self.memory;
+        memory.advance_recency();
+        let mut pool = memory.pool();
+        let budget = pool.pages.limits.usable_budget();
+        if request.len > budget {
+            let (requested, reserved) = (request.len, pool.pages.reserved());
+            let report = OutOfMemory { requested, budget, reserved, ..OutOfMemory::default() };
+            return Err(Error::OutOfMemory(Box::new(report)));
+        }
+        if request.for_guard && pool.pages.space.used_bytes() + request.len > budget / 2 {
+            // Several threads could now each take a first guard and leave no room for a second.
+            drop(pool);
+            request.patience.queue();
+            pool = memory.pool();
+        }
+        Ok(self
+            .find_clear(&mut pool, request)
+            .map(|span| take(&mut pool, span, request, "malloc/free")))
+    }
+
+    fn find_clear(&self, pool: &mut Pool, request: &Request) -> Result<SpanId, usize> {
+        let (memory, Request { len, lane, .. }) = (&*self.memory, request);
+        pool.collect_mail(memory, Some(*lane));
+        if let Some(span) = pool.clear_fit(*len, |fences| memory.order.is_clear(fences, *lane)) {
+            return Ok(span);
+        }
+        // Finished blocks come before this stream's own, whose fences would spread as they merge.
+        let mut poller = Poller::new(&memory.order, Some(*lane));
+        let unfinished = pool.drain_finished(memory, *lane, *len, &mut poller);
+        if let Some(span) = pool.clear_fit(*len, |fences| poller.is_clear(fences)) {
+            return Ok(span);
+        }
+        pool.drain_lane(memory, *lane);
+        pool.clear_fit(*len, |fences| poller.is_clear(fences)).ok_or_else(|| {
+            let space = &pool.pages.space;
+            unfinished + space.fits(*len).next().map_or(0, |_| space.free_bytes())
+        })
+    }
+
+    /// Rungs 1 and 2 again, after a collection.
+    pub(super) fn reuse(&self, request: &Request) -> Option<Fenced> {
+        let mut pool = self.memory.pool();
+        if let Offer::Block(dead) = self.memory.nurseries.take(request.lane, request.len, false) {
+            return pool.reassign(dead, request.owner);
+        }
+        let span = self.find_clear(&mut pool, request).ok();
+        span.map(|span| take(&mut pool, span, request, "malloc/free"))
+    }
+
+    pub(super) fn grow_or_borrow(
+        &self,
+        request: &Request,
+        busy_bytes: usize,
+    ) -> Result<Option<Fenced>> {
+        let (memory, order) = (&*self.memory, &self.memory.order);
+        let mut pool = memory.pool();
+        let borrow_first = busy_bytes > memory.nurseries.limit().min(MOST_BUSY_BYTES);
+        if borrow_first && let Some(found) = self.borrow(&mut pool, request) {
+            return Ok(Some(found));
+        }
+        let usable = |fences: &_| borrow_first || order.is_clear(fences, request.lane);
+        if let Some(span) = pool.pages.grow(request.len, usable, order)? {
+            return Ok(Some(take(&mut pool, span, request, "malloc/new")));
+        }
+        self.borrow_or_grow(&mut pool, request)
+    }
+
+    /// Any dead block, behind a wait on the device.
+    fn borrow(&self, pool: &mut Pool, request: &Request) -> Option<Fenced> {
+        let span = pool.drain_until_fit(&self.memory, request.len)?;
+        Some(take(pool, span, request, "malloc/borrow"))
+    }
+
+    fn borrow_or_grow(&self, pool: &mut Pool, request: &Request) -> Result<Option<Fenced>> {
+        if let Some(found) = self.borrow(pool, request) {
+            return Ok(Some(found));
+        }
+        let span = pool.pages.grow(request.len, |_| true, &self.memory.order)?;
+        Ok(span.map(|span| take(pool, span, request, "malloc/new")))
+    }
+
+    /// Makes room and claims it under one lock, with the nurseries bypassed so that no other thread
+    /// can keep a dead block from it. If it fails, the climb's report says what is in the way.
+    pub(super) fn squeeze(&self, request: &Request, climb: &mut Climb) -> Result<Option<Fenced>> {
+        let memory = &*self.memory;
+        // Garbage is collected rather than spilled, unless collections have been finding none.
+        let may_evict = self.policy.evict && (climb.asked.is_some() || self.pacer.lock().evicting);
+        let mut pool = memory.pool();
+        let _bypass = memory.nurseries.bypass();
+        let mut eviction = Eviction::new(request.len);
+        let mut packed = false;
+        loop {
+            if let Some(found) = self.borrow_or_grow(&mut pool, request)? {
+                return Ok(Some(found));
+            }
+            let available = pool.pages.space.free_bytes() + pool.pages.room(&memory.order)?;
+            if available >= request.len
+                && let Some(span) = self.compact(&mut pool, request.len, &mut climb.report)?
+            {
+                return Ok(Some(take(&mut pool, span, request, "malloc/compacted")));
+            }
+            if may_evict && self.evict(&mut pool, &mut eviction, available, &mut climb.report)? {
+                continue;
+            }
+            if available < request.len || std::mem::replace(&mut packed, true) {
+                break;
+            }
+            climb.report.moved += self.pack(&mut pool)?;
+        }
+        self.take_census(&mut pool, request, climb)?;
+        Ok(None)
+    }
+
+    fn take_census(&self, pool: &mut Pool, request: &Request, climb: &mut Climb) -> Result<()> {
+        let (pages, report) = (&pool.pages, &mut climb.report);
+        let [mut here, mut elsewhere, mut pinned, mut idle, mut changing] = [0; 5];
+        for occupant in pages.space.occupants() {
+            *match use_of(&self.memory, &occupant) {
+                Use::GuardedHere => &mut here,
+                Use::GuardedElsewhere => &mut elsewhere,
+                Use::Pinned => &mut pinned,
+                Use::Idle => &mut idle,
+                Use::ChangingHands => &mut changing,
+            } += occupant.len;
+        }
+        (report.requested, report.budget) = (request.len, pages.limits.usable_budget());
+        (report.guarded_here, report.guarded_elsewhere) = (here, elsewhere);
+        (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
+        report.device_full = pages.room_in_budget() > pages.room(&self.memory.order)?
+            || pages.room_in_budget() >= request.len;
+        if !self.policy.evict && idle > 0 {
+            report.eviction_stopped = Some("eviction is off".into());
+        }
+        // An idle array that eviction left behind without a reason was guarded a moment ago.
+        climb.unsettled = changing > 0 || idle > 0 && report.eviction_stopped.is_none();
+        Ok(())
+    }
+
+    /// Sleeps a little, if other threads may yet make room. Returns whether to try again.
+    pub(super) fn wait_for_others(&self, request: &mut Request, climb: &Climb) -> bool {
+        let report = &climb.report;
+        let could_fit = report.guarded_here + report.pinned + request.len <= report.budget;
+        let for_guards = could_fit && report.guarded_elsewhere > 0;
+        if !(for_guards || could_fit && climb.unsettled || !report.silent_threads.is_empty()) {
+            return false;
+        }
+        let patience = &mut *request.patience;
+        if patience.waiting_since.is_some_and(|since| since.elapsed() >= self.policy.patience) {
+            return false;
+        }
+        if for_guards {
+            (request.let_go)();
+            self.memory.turnstile.note_wait();
+            patience.queue();
+        }
+        // The clock starts at the head of the queue. The turn is kept for only half the time, in
+        // case a guard's holder is itself waiting for a thread in the queue.
+        let waited = patience.waiting_since.get_or_insert_with(Instant::now).elapsed();
+        if let Some(turn) =
+            patience.turn.as_ref().filter(|_| for_guards && waited < self.policy.patience / 2)
+        {
+            turn.renew();
+        }
+        self.heaps.for_each_here(|heap| heap.safepoint());
+        sleep((waited / 4).clamp(SHORTEST_NAP, LONGEST_NAP));
+        true
+    }
+}
+
+fn take(pool: &mut Pool, span: SpanId, request: &Request, label: &'static str) -> Fenced {
+    tracing::trace!(bytes = request.len, "{label}");
+    if let Some(turn) = &request.patience.turn {
+        turn.renew();
+    }
+    pool.take(span, request.len, request.owner)
+}

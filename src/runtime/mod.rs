@@ -1,0 +1,165 @@
+//! The runtime: the public calls.
+
+mod builder;
+mod environment;
+mod stats;
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaContext, CudaStream};
+use gpugc_collector::Heap;
+
+pub use self::builder::{Backend, Builder};
+pub use self::stats::Stats;
+use crate::array::{Array, Memory, NOT_CUDA, Staging, Stream};
+use crate::backend::RawStream;
+use crate::backend::cuda::CudaDevice;
+use crate::backend::sim::{SimDevice, SimStream};
+use crate::error::{Error, Result};
+use crate::pressure::{Attached, GcReport, Ladder};
+
+/// Manages one device's memory. Clones are the same runtime.
+///
+/// Its arrays and streams may outlive it: the device is released with the last of them.
+#[derive(Clone)]
+pub struct Runtime {
+    ladder: Arc<Ladder>,
+    backend: Backend,
+    fallback: Option<Arc<str>>,
+}
+
+impl Runtime {
+    /// The default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The back end in use: never [`Backend::Auto`].
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// The device's name.
+    pub fn device_name(&self) -> &str {
+        &self.memory().driver().info().name
+    }
+
+    /// Why [`Backend::Auto`] chose the host, if it did.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.fallback.as_deref()
+    }
+
+    /// The cudarc context, for loading kernels.
+    pub fn cuda(&self) -> Result<&Arc<CudaContext>> {
+        self.memory().driver().check()?;
+        let device = self.memory().driver().device::<CudaDevice>();
+        device.map(CudaDevice::context).ok_or(NOT_CUDA)
+    }
+
+    /// A new stream. Up to 65,533 can exist at once.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::owned(self.memory(), self.ladder.clone())
+    }
+
+    /// The caller's stream, which may be the legacy or the per-thread default stream. Each guard on
+    /// it records an event as it ends, so it is a little slower than [`stream`](Self::stream).
+    pub fn adopt_stream(&self, stream: &Arc<CudaStream>) -> Result<Stream> {
+        if stream.context() != self.cuda()? {
+            return Err(Error::Foreign("CUDA stream"));
+        }
+        let raw = RawStream(stream.cu_stream().expose_provenance());
+        Stream::adopted(self.memory(), self.ladder.clone(), raw, stream.clone())
+    }
+
+    /// As [`adopt_stream`](Self::adopt_stream), on the simulator.
+    pub fn adopt_sim_stream(&self, stream: &SimStream) -> Result<Stream> {
+        self.memory().driver().check()?;
+        if !self.memory().driver().device::<SimDevice>().is_some_and(|own| stream.belongs_to(own)) {
+            return Err(Error::Foreign("simulated stream"));
+        }
+        Stream::adopted(self.memory(), self.ladder.clone(), stream.raw(), Arc::new(stream.clone()))
+    }
+
+    /// An array of host data, uploaded at its first use: Accelerate's `use`.
+    pub fn array<T: Pod + Send>(&self, data: Vec<T>) -> Result<Array<T>> {
+        self.memory().driver().check()?;
+        self.ladder.safepoint();
+        Array::on_host(self.memory(), data)
+    }
+
+    /// A resident array of `len` elements with unspecified contents. It can be used on any stream,
+    /// and soonest on `stream`.
+    #[inline]
+    pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
+        self.ladder.safepoint();
+        Array::allocate(self.memory(), len, stream)
+    }
+
+    /// As [`alloc`](Self::alloc), with every byte set to zero on `stream`.
+    pub fn zeros<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
+        let array = self.alloc(len, stream)?;
+        array.fill_zero(stream)?;
+        Ok(array)
+    }
+
+    /// A pinned host buffer of `len` elements with unspecified contents.
+    pub fn staging<T: Pod>(&self, len: usize) -> Result<Staging<T>> {
+        self.memory().driver().check()?;
+        Staging::new(self.memory(), len)
+    }
+
+    /// Lets device pressure collect `heap`, until the result drops: at once when the pressure is on
+    /// this thread, and otherwise at this thread's next safe point.
+    pub fn attach(&self, heap: &Heap) -> Attached {
+        if self.ladder.policy.stress {
+            heap.set_stress(true);
+        }
+        self.ladder.heaps.attach(heap)
+    }
+
+    /// Runs any collection that another thread has asked of this thread's heaps. Allocating an
+    /// array or an object does so too; call this in long stretches that allocate neither.
+    pub fn safepoint(&self) {
+        self.ladder.safepoint();
+    }
+
+    /// Gives dead blocks back to the driver, waiting for the work on them. Returns the bytes given
+    /// back, which leaves out pages that live arrays share.
+    pub fn purge_nursery(&self) -> Result<usize> {
+        self.ladder.purge()
+    }
+
+    /// Gives back all that can be without evicting: collects this thread's heaps, asks the other
+    /// threads to collect theirs, compacts, purges the nursery, and unpins unused host memory.
+    pub fn perform_gc(&self) -> Result<GcReport> {
+        self.ladder.reclaim(false)
+    }
+
+    /// As [`perform_gc`](Self::perform_gc), and also evicts every array that no guard, pin or graph
+    /// holds, as far as the spill limit allows, whether or not automatic eviction is on.
+    pub fn release_all(&self) -> Result<GcReport> {
+        self.ladder.reclaim(true)
+    }
+
+    /// Changes the budget. Lowering it purges, collects, compacts and evicts as needed; if the
+    /// arrays that must stay do not fit, it fails and the budget stays as it was.
+    pub fn set_budget(&self, bytes: usize) -> Result<()> {
+        self.ladder.set_budget(bytes)
+    }
+
+    #[inline]
+    fn memory(&self) -> &Arc<Memory> {
+        &self.ladder.memory
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime")
+            .field("backend", &self.backend)
+            .field("device", &self.device_name())
+            .finish()
+    }
+}

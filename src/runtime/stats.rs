@@ -1,0 +1,88 @@
+//! The runtime's counters, summed on demand.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Runtime;
+
+/// A runtime's counters. Bytes are those of blocks, which are multiples of 256.
+///
+/// `live_bytes + nursery_bytes + free_bytes == reserved_bytes`, though while other threads
+/// allocate, a block may be counted under the wrong one of the three.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The device blocks of live arrays.
+    pub live_bytes: usize,
+    /// Dead blocks that are kept for reuse.
+    pub nursery_bytes: usize,
+    /// The rest of what is reserved.
+    pub free_bytes: usize,
+    /// The device memory that the runtime holds.
+    pub reserved_bytes: usize,
+    /// The most that it has held.
+    pub peak_reserved_bytes: usize,
+    /// The most that it may hold.
+    pub budget_bytes: usize,
+    /// The size of its pages.
+    pub page_bytes: usize,
+    /// The host's copies of evicted arrays, now.
+    pub spilled_bytes: usize,
+    /// The pinned host memory that it holds, for spills and transfers.
+    pub pinned_host_bytes: usize,
+    /// Moved by compaction, in total.
+    pub moved_bytes: usize,
+    /// Taken off the device by eviction, with or without a copy, in total.
+    pub evicted_bytes: usize,
+    /// Uploaded to make arrays resident, in total.
+    pub loaded_bytes: usize,
+    /// Blocks handed to arrays.
+    pub allocations: u64,
+    /// Those of them that came from a nursery.
+    pub nursery_hits: u64,
+    /// Driver calls for a page, a slab or pinned host memory.
+    pub driver_allocations: u64,
+    /// The times that the host has waited for the device.
+    pub host_waits: u64,
+    /// Young collections that the runtime has started.
+    pub young_collections: u64,
+    /// Full collections that the runtime has started.
+    pub full_collections: u64,
+    /// Errors that had no caller to go to, as in a drop. Each is also logged as `cleanup/error`.
+    pub cleanup_errors: u64,
+}
+
+impl Runtime {
+    /// The counters as they are now. All are zero in a forked child.
+    pub fn stats(&self) -> Stats {
+        let (memory, driver) = (&self.ladder.memory, self.ladder.memory.driver());
+        if driver.forked() {
+            return Stats::default();
+        }
+        let mut pool = memory.pool();
+        let nurseries = memory.nurseries.totals();
+        let live_bytes = pool.live_bytes(memory, nurseries.bytes);
+        let (pages, pacer) = (&pool.pages, self.ladder.pacer.lock());
+        let nursery_bytes = nurseries.bytes.min(pages.reserved() - live_bytes);
+        Stats {
+            live_bytes,
+            nursery_bytes,
+            free_bytes: pages.reserved() - live_bytes - nursery_bytes,
+            reserved_bytes: pages.reserved(),
+            peak_reserved_bytes: pages.peak_reserved,
+            budget_bytes: pages.limits.budget,
+            page_bytes: pages.limits.page,
+            spilled_bytes: memory.spills.used_bytes(),
+            pinned_host_bytes: memory.spills.reserved() + memory.staging.reserved(),
+            moved_bytes: memory.traffic.moved.load(Relaxed) as usize,
+            evicted_bytes: memory.traffic.evicted.load(Relaxed) as usize,
+            loaded_bytes: memory.traffic.loaded.load(Relaxed) as usize,
+            allocations: nurseries.hits + pool.taken,
+            nursery_hits: nurseries.hits,
+            driver_allocations: driver.allocations.get(),
+            host_waits: driver.host_waits.get(),
+            young_collections: pacer.young_collections,
+            full_collections: pacer.full_collections,
+            cleanup_errors: driver.cleanup_errors.get(),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Address space: fitting, coalescing and pages.
+//!
+//! A [`Space`] is a set of regions, each tiled by a linked list of spans. A span is used, free, or
+//! a hole with no memory behind it. Neighbours that are both free or both holes always merge, the
+//! lower keeping its id, and a merged span keeps the fences of all its parts. The space only keeps
+//! books: [`Pages`] backs one with device memory, and [`PinnedPool`] with pinned host memory.
+
+mod bins;
+mod pages;
+mod pinned;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use self::bins::{Bins, bin_of};
+pub(crate) use self::pages::{Limits, Pages};
+pub(crate) use self::pinned::PinnedPool;
+pub(crate) use self::survey::{Cursor, Occupant};
+use crate::backend::Address;
+use crate::order::{Fences, Order};
+
+/// Every block's address and length is a multiple of this, as `cuMemAlloc`'s addresses are.
+pub(crate) const ALIGNMENT: usize = 256;
+/// How many spans of a request's own bin are tried before the higher bins.
+const NEAR_FITS: usize = 8;
+
+pub(crate) type SpanId = u32;
+const NIL: SpanId = SpanId::MAX;
+
+/// The table index of the array that a block was given to.
+pub(crate) type Owner = u32;
+
+/// The sole claim on a used span.
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub(crate) span: SpanId,
+    pub(crate) address: Address,
+    pub(crate) len: usize,
+}
+
+/// A block that no array holds, with the work that may still touch it.
+#[derive(Debug)]
+pub(crate) struct Fenced {
+    pub(crate) block: Block,
+    pub(crate) fences: Fences,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Used(Owner),
+    Free,
+    Hole,
+}
+
+struct Span {
+    address: Address,
+    len: usize,
+    previous: SpanId,
+    next: SpanId,
+    kind: Kind,
+    /// Empty unless the span is free.
+    fences: Fences,
+}
+
+#[derive(Clone, Copy)]
+struct Region {
+    first: SpanId,
+    len: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Space {
+    spans: Vec<Span>,
+    unused_ids: Vec<SpanId>,
+    bins: Bins,
+    holes: BTreeMap<Address, SpanId>,
+    regions: BTreeMap<Address, Region>,
+    used_bytes: usize,
+    free_bytes: usize,
+}
+
+impl Space {
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.used_bytes
+    }
+
+    pub(crate) fn free_bytes(&self) -> usize {
+        self.free_bytes
+    }
+
+    /// The free spans that can hold `len`, roughly from the tightest.
+    pub(crate) fn fits(&self, len: usize) -> impl Iterator<Item = SpanId> + '_ {
+        let bin = bin_of(len);
+        (self.bins.within(bin).take(NEAR_FITS))
+            .chain(self.bins.upward(bin + 1))
+            .chain(self.bins.within(bin).skip(NEAR_FITS))
+            .filter(move |&span| self.span(span).len >= len)
+    }
+
+    pub(crate) fn fences(&self, free: SpanId) -> &Fences {
+        &self.span(free).fences
+    }
+
+    pub(crate) fn address(&self, span: SpanId) -> Address {
+        self.span(span).address
+    }
+
+    /// Takes the start of a free span.
+    pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: Owner) -> Fenced {
+        debug_assert!(self.span(free).kind == Kind::Free && self.span(free).len >= len);
+        self.unlist(free);
+        if let Some(rest) = self.split(free, len) {
+            self.list(rest);
+        }
+        let span = self.span_mut(free);
+        span.kind = Kind::Used(owner);
+        let (address, fences) = (span.address, mem::take(&mut span.fences));
+        self.list(free);
+        Fenced { block: Block { span: free, address, len }, fences }
+    }
+
+    pub(crate) fn set_owner(&mut self, block: &Block, owner: Owner) {
+        self.span_mut(block.span).kind = Kind::Used(owner);
+    }
+
+    /// Frees a block. Returns the length of the free span that it is now part of.
+    pub(crate) fn release(&mut self, Fenced { block, fences }: Fenced, order: &Order) -> usize {
+        self.unlist(block.span);
+        let span = self.span_mut(block.span);
+        (span.kind, span.fences) = (Kind::Free, fences);
+        let merged = self.merge_and_list(block.span, true);
+        let span = self.span_mut(merged);
+        order.prune(&mut span.fences);
+        span.len
+    }
+
+    /// Adds a region that is all free, or all a hole. Returns its one span.
+    fn add_region(&mut self, address: Address, len: usize, kind: Kind) -> SpanId {
+        let fences = Fences::default();
+        let first = self.new_span(Span { address, len, previous: NIL, next: NIL, kind, fences });
+        self.list(first);
+        self.regions.insert(address, Region { first, len });
+        first
+    }
+
+    /// The spans of this kind that are each a whole region.
+    fn whole_regions(&self, kind: Kind) -> Vec<SpanId> {
+        let is_whole =
+            |&first: &SpanId| self.span(first).next == NIL && self.span(first).kind == kind;
+        self.regions.values().map(|region| region.first).filter(is_whole).collect()
+    }
+
+    fn remove_region(&mut self, whole: SpanId) {
+        self.unlist(whole);
+        self.regions.remove(&self.address(whole));
+        self.unused_ids.push(whole);
+    }
+
+    /// Turns the start of a hole into free space. With `apart`, that does not join the free span
+    /// before it, and the caller must take from it at once.
+    fn fill(&mut self, hole: SpanId, len: usize, apart: bool) {
+        self.unlist(hole);
+        if let Some(rest) = self.split(hole, len) {
+            self.list(rest);
+        }
+        self.span_mut(hole).kind = Kind::Free;
+        self.merge_and_list(hole, !apart);
+    }
+
+    /// Turns part of a free span into a hole.
+    fn punch(&mut self, free: SpanId, address: Address, len: usize) {
+        self.unlist(free);
+        let mut hole = free;
+        if address > self.address(free)
+            && let Some(rest) = self.split(free, address - self.address(free))
+        {
+            self.list(free);
+            hole = rest;
+        }
+        if let Some(rest) = self.split(hole, len) {
+            self.list(rest);
+        }
+        let span = self.span_mut(hole);
+        span.kind = Kind::Hole;
+        span.fences.clear();
+        self.merge_and_list(hole, true);
+    }
+
+    fn span(&self, id: SpanId) -> &Span {
+        &self.spans[id as usize]
+    }
+
+    fn span_mut(&mut self, id: SpanId) -> &mut Span {
+        &mut self.spans[id as usize]
+    }
+
+    fn is(&self, id: SpanId, kind: Kind) -> bool {
+        id != NIL && self.span(id).kind == kind
+    }
+
+    fn new_span(&mut self, span: Span) -> SpanId {
+        if let Some(id) = self.unused_ids.pop() {
+            *self.span_mut(id) = span;
+            return id;
+        }
+        self.spans.push(span);
+        (self.spans.len() - 1) as SpanId
+    }
+
+    /// Cuts an unlisted span after `len` bytes. Returns the rest, unlisted, if there is any.
+    fn split(&mut self, id: SpanId, len: usize) -> Option<SpanId> {
+        let span = self.span_mut(id);
+        let rest_len = mem::replace(&mut span.len, len) - len;
+        if rest_len == 0 {
+            return None;
+        }
+        let Span { address, next, kind, .. } = *span;
+        let (address, fences) = (address + len, span.fences.clone());
+        let rest = self.new_span(Span { address, len: rest_len, previous: id, next, kind, fences });
+        self.span_mut(id).next = rest;
+        if next != NIL {
+            self.span_mut(next).previous = rest;
+        }
+        Some(rest)
+    }
+
+    /// Joins an unlisted span with its neighbours of the same kind, and lists the result.
+    fn merge_and_list(&mut self, mut id: SpanId, with_previous: bool) -> SpanId {
+        let Span { previous, next, kind, .. } = *self.span(id);
+        if self.is(next, kind) {
+            self.unlist(next);
+            self.absorb_next(id);
+        }
+        if with_previous && self.is(previous, kind) {
+            self.unlist(previous);
+            self.absorb_next(previous);
+            id = previous;
+        }
+        self.list(id);
+        id
+    }
+
+    fn absorb_next(&mut self, id: SpanId) {
+        let absorbed = self.span(id).next;
+        let Span { len, next, .. } = *self.span(absorbed);
+        let fences = mem::take(&mut self.span_mut(absorbed).fences);
+        let span = self.span_mut(id);
+        span.len += len;
+        span.next = next;
+        span.fences.merge(&fences);
+        if next != NIL {
+            self.span_mut(next).previous = id;
+        }
+        self.unused_ids.push(absorbed);
+    }
+
+    /// Enters a span in the index and the total of its kind.
+    fn list(&mut self, id: SpanId) {
+        let Span { address, len, kind, .. } = *self.span(id);
+        match kind {
+            Kind::Used(_) => self.used_bytes += len,
+            Kind::Hole => _ = self.holes.insert(address, id),
+            Kind::Free => {
+                self.free_bytes += len;
+                self.bins.insert(id, len);
+            }
+        }
+    }
+
+    fn unlist(&mut self, id: SpanId) {
+        let Span { address, len, kind, .. } = *self.span(id);
+        match kind {
+            Kind::Used(_) => self.used_bytes -= len,
+            Kind::Hole => _ = self.holes.remove(&address),
+            Kind::Free => {
+                self.free_bytes -= len;
+                self.bins.remove(id, len);
+            }
+        }
+    }
+}

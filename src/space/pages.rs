@@ -1,0 +1,333 @@
+//! Device memory behind a space, within the budget.
+//!
+//! With virtual memory a region is a large reservation, and pages of one size are mapped into it
+//! where a block needs them and unmapped wherever one is wholly free. Without, a region is a slab
+//! that comes and goes whole.
+
+use std::ops::Range;
+
+use super::{Kind, Space, SpanId, bin_of};
+use crate::backend::{Address, Device};
+use crate::error::{Error, Result};
+use crate::order::{Fences, Order};
+use crate::size::Bytes;
+
+/// Addresses are cheap, and spare ones let pages be mapped around blocks that cannot move.
+const ADDRESSES_PER_BYTE: usize = 8;
+const LARGEST_SHARED_SLAB: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub(crate) budget: usize,
+    /// Device memory to leave free for others.
+    pub(crate) headroom: usize,
+    /// A power of two.
+    pub(crate) page: usize,
+    pub(crate) virtual_memory: bool,
+}
+
+impl Limits {
+    pub(crate) fn with_budget(self, budget: usize) -> Result<Self> {
+        if budget < self.page {
+            let cause = format!("{} is less than one page of {}", Bytes(budget), Bytes(self.page));
+            return Err(Error::bad_setting("budget", cause));
+        }
+        // No device is larger, and sums of sizes then cannot overflow.
+        Ok(Self { budget: budget.min(1 << 60), ..self })
+    }
+
+    /// The budget in whole pages.
+    pub(crate) fn usable_budget(&self) -> usize {
+        self.budget & !(self.page - 1)
+    }
+}
+
+pub(crate) struct Pages {
+    pub(crate) space: Space,
+    pub(crate) limits: Limits,
+    pub(crate) peak_reserved: usize,
+}
+
+impl Pages {
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self { space: Space::default(), limits, peak_reserved: 0 }
+    }
+
+    pub(crate) fn reserved(&self) -> usize {
+        self.space.used_bytes + self.space.free_bytes
+    }
+
+    /// The whole pages that the budget still allows, in bytes.
+    pub(crate) fn room_in_budget(&self) -> usize {
+        self.whole(self.limits.budget.saturating_sub(self.reserved()))
+    }
+
+    /// The whole pages that both the budget and the device still allow, in bytes.
+    pub(crate) fn room(&self, order: &Order) -> Result<usize> {
+        let allowed = self.room_in_budget();
+        if allowed == 0 {
+            return Ok(0);
+        }
+        let free = order.driver.call(|device| device.free_memory())?;
+        Ok(allowed.min(self.whole(free.saturating_sub(self.limits.headroom))))
+    }
+
+    fn whole(&self, bytes: usize) -> usize {
+        bytes - bytes % self.limits.page
+    }
+
+    fn pages_for(&self, bytes: usize) -> usize {
+        bytes.next_multiple_of(self.limits.page)
+    }
+
+    /// Makes a free span of `len` bytes out of new pages and the free space beside them, if that is
+    /// `usable`. The caller must take from the span at once.
+    pub(crate) fn grow(
+        &mut self,
+        len: usize,
+        usable: impl Fn(&Fences) -> bool,
+        order: &Order,
+    ) -> Result<Option<SpanId>> {
+        let room = self.room(order)?;
+        if room == 0 {
+            return Ok(None);
+        }
+        if !self.limits.virtual_memory {
+            return self.add_slab(len, room, order);
+        }
+        let Some((first, needed)) = self.place(len, usable, order)? else { return Ok(None) };
+        Ok((needed <= room && self.map(first, len, room, order)?).then_some(first))
+    }
+
+    /// Maps what room is left where a block of `len` would go, to give compaction more to work with.
+    pub(crate) fn map_all_room(&mut self, len: usize, order: &Order) -> Result<()> {
+        let room = self.room(order)?;
+        if self.limits.virtual_memory
+            && room > 0
+            && let Some((first, _)) = self.place(len, |_| true, order)?
+        {
+            self.map(first, len, room, order)?;
+        }
+        Ok(())
+    }
+
+    /// As [`grow`](Self::grow), but gets the pages by giving up free ones elsewhere, for which the
+    /// host waits.
+    pub(crate) fn remap(&mut self, len: usize, order: &Order) -> Result<Option<SpanId>> {
+        if !self.limits.virtual_memory {
+            self.trim(usize::MAX, order)?;
+            return self.grow(len, |_| true, order);
+        }
+        let Some((first, _)) = self.place(len, |_| true, order)? else { return Ok(None) };
+        Ok(self.back(first, len, order)?.then_some(first))
+    }
+
+    /// Puts memory behind the `len` bytes of gap that start at `first`, taking free pages from
+    /// elsewhere if need be. Returns whether it could.
+    pub(crate) fn back(&mut self, first: SpanId, len: usize, order: &Order) -> Result<bool> {
+        let keep = self.space.address(first)..self.space.address(first) + len;
+        // The device may report more than it will give, so a second try relies on our pages alone.
+        for trust_device in [true, false] {
+            let Some(unbacked) = self.space.unbacked(first, len) else { return Ok(false) };
+            let needed = self.pages_for(unbacked);
+            if needed == 0 {
+                return Ok(true);
+            }
+            let short = needed.saturating_sub(if trust_device { self.room(order)? } else { 0 });
+            if short > 0 && self.spare_pages(&keep).map(|(_, at)| at.len()).sum::<usize>() < short {
+                return Ok(false);
+            }
+            self.unmap_spare(short, &keep, order)?;
+            if self.map(first, len, self.room_in_budget(), order)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Gives at least `wanted` bytes back to the driver, as far as free pages allow, waiting for
+    /// the work on them. Returns the bytes given back.
+    pub(crate) fn trim(&mut self, wanted: usize, order: &Order) -> Result<usize> {
+        let before = self.reserved();
+        self.unmap_spare(wanted, &(0..0), order)?;
+        let kind = if self.limits.virtual_memory { Kind::Hole } else { Kind::Free };
+        for whole in self.space.whole_regions(kind) {
+            if before - self.reserved() >= wanted {
+                break;
+            }
+            let range = self.space.range(whole);
+            order.finish_all(self.space.fences(whole))?;
+            // SAFETY: no block lies in the region, and the work on those that did has finished.
+            order.driver.call(|device| unsafe { self.release_region(device, range) })?;
+            self.space.remove_region(whole);
+        }
+        Ok(before - self.reserved())
+    }
+
+    /// The free bytes that [`trim`](Self::trim) cannot give back, since blocks share their pages.
+    pub(crate) fn stranded(&self) -> usize {
+        let returnable: usize = if self.limits.virtual_memory {
+            self.spare_pages(&(0..0)).map(|(_, pages)| pages.len()).sum()
+        } else {
+            self.space.whole_regions(Kind::Free).iter().map(|&s| self.space.span(s).len).sum()
+        };
+        self.space.free_bytes - returnable
+    }
+
+    /// Gives back everything.
+    ///
+    /// # Safety
+    ///
+    /// No work is running, and no block is used again.
+    pub(crate) unsafe fn release_all(&mut self, order: &Order) {
+        let space = std::mem::take(&mut self.space);
+        for (&base, region) in &space.regions {
+            let range = base..base + region.len;
+            let mut mapped = base;
+            let holes = space.holes.range(range.clone()).map(|(_, &hole)| space.range(hole));
+            for hole in holes.chain(std::iter::once(range.end..range.end)) {
+                let pages = (mapped..hole.start).step_by(self.limits.page);
+                for page in pages.filter(|_| self.limits.virtual_memory) {
+                    // SAFETY: the page is mapped, and the caller has finished with it.
+                    order.driver.release(|device| unsafe { device.unmap(page, self.limits.page) });
+                }
+                mapped = hole.end;
+            }
+            // SAFETY: the caller has finished with the region.
+            order.driver.release(|device| unsafe { self.release_region(device, range.clone()) });
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The range is a whole region, with no page mapped and no work running on it.
+    unsafe fn release_region(&self, device: &dyn Device, range: Range<Address>) -> Result<()> {
+        // SAFETY: the region goes back the way it came, and the caller has finished with it.
+        unsafe {
+            if self.limits.virtual_memory {
+                device.unreserve(range.start, range.len())
+            } else {
+                device.free(range.start, range.len())
+            }
+        }
+    }
+
+    /// Where a block of `len` needs the fewest new pages, and their bytes.
+    fn place(
+        &mut self,
+        len: usize,
+        usable: impl Fn(&Fences) -> bool,
+        order: &Order,
+    ) -> Result<Option<(SpanId, usize)>> {
+        let space = &self.space;
+        let cheapest = (space.holes.values())
+            .map(|&hole| {
+                space.free_before(hole).filter(|&f| usable(space.fences(f))).unwrap_or(hole)
+            })
+            .filter_map(|first| Some((first, self.pages_for(space.unbacked(first, len)?))))
+            .min_by_key(|&(_, needed)| needed);
+        if cheapest.is_some() {
+            return Ok(cheapest);
+        }
+        let needed = self.pages_for(len);
+        let memory = self.limits.budget.min(order.driver.info().default_budget).max(needed);
+        let mut size = self.whole(memory.saturating_mul(ADDRESSES_PER_BYTE));
+        loop {
+            if let Some(base) = order.driver.call(|device| device.reserve(size))? {
+                return Ok(Some((self.space.add_region(base, size, Kind::Hole), needed)));
+            }
+            if size == needed {
+                return Ok(None);
+            }
+            size = self.whole(size / 2).max(needed);
+        }
+    }
+
+    /// Maps the holes in the `len` bytes from `first`, up to `room`. Returns whether all are mapped.
+    fn map(&mut self, first: SpanId, len: usize, mut room: usize, order: &Order) -> Result<bool> {
+        let (start, page) = (self.space.address(first), self.limits.page);
+        let holes: Vec<_> = self.space.holes.range(start..start + len).map(|(_, &h)| h).collect();
+        let mut filled = Vec::new();
+        let mut complete = Ok(true);
+        for hole in holes {
+            let range = self.space.range(hole);
+            let mut end = range.start;
+            while end < range.end.min(start + len) && matches!(complete, Ok(true)) {
+                complete = if room >= page { self.map_page(end, order) } else { Ok(false) };
+                if matches!(complete, Ok(true)) {
+                    (end, room) = (end + page, room - page);
+                }
+            }
+            filled.extend((end > range.start).then_some((hole, end - range.start)));
+        }
+        for (hole, len) in filled {
+            self.space.fill(hole, len, hole == first && matches!(complete, Ok(true)));
+        }
+        self.peak_reserved = self.peak_reserved.max(self.reserved());
+        complete
+    }
+
+    fn map_page(&self, address: Address, order: &Order) -> Result<bool> {
+        order.driver.allocations.increment();
+        // SAFETY: the page lies in a hole of a reserved region.
+        order.driver.call(|device| unsafe { device.map(address, self.limits.page) })
+    }
+
+    fn add_slab(&mut self, len: usize, room: usize, order: &Order) -> Result<Option<SpanId>> {
+        let needed = self.pages_for(len);
+        let shared = self.whole((self.limits.budget / 16).min(LARGEST_SHARED_SLAB)).min(room);
+        let sizes = [(shared > needed).then_some(shared), (needed <= room).then_some(needed)];
+        for size in sizes.into_iter().flatten() {
+            order.driver.allocations.increment();
+            if let Some(base) = order.driver.call(|device| device.allocate(size))? {
+                let slab = self.space.add_region(base, size, Kind::Free);
+                self.peak_reserved = self.peak_reserved.max(self.reserved());
+                return Ok(Some(slab));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The wholly free pages that `keep` does not touch, by span. `keep` starts where a span does.
+    fn spare_pages(&self, keep: &Range<Address>) -> impl Iterator<Item = (SpanId, Range<Address>)> {
+        let long_enough = self.space.bins.upward(bin_of(self.limits.page));
+        long_enough.filter(|_| self.limits.virtual_memory).filter_map(|span| {
+            let mut range = self.space.range(span);
+            if keep.contains(&range.start) {
+                range.start = keep.end.min(range.end);
+            }
+            let pages = self.space.whole_pages(range, self.limits.page);
+            (!pages.is_empty()).then_some((span, pages))
+        })
+    }
+
+    fn unmap_spare(
+        &mut self,
+        mut wanted: usize,
+        keep: &Range<Address>,
+        order: &Order,
+    ) -> Result<()> {
+        let page = self.limits.page;
+        for (span, pages) in self.spare_pages(keep).collect::<Vec<_>>() {
+            if wanted == 0 {
+                break;
+            }
+            // Unmapping does not wait for running work.
+            order.finish_all(self.space.fences(span))?;
+            let mut start = pages.end;
+            let mut unmapped = Ok(());
+            while start > pages.start && wanted > 0 && unmapped.is_ok() {
+                // SAFETY: no block touches the page, and the work on those that did has finished.
+                unmapped = order.driver.call(|device| unsafe { device.unmap(start - page, page) });
+                if unmapped.is_ok() {
+                    (start, wanted) = (start - page, wanted.saturating_sub(page));
+                }
+            }
+            if start < pages.end {
+                self.space.punch(span, start, pages.end - start);
+            }
+            unmapped?;
+        }
+        Ok(())
+    }
+}

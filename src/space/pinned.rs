@@ -1,0 +1,229 @@
+//! Pinned host memory, pooled because pinning a GiB takes half a second.
+//!
+//! Returned blocks queue until their transfers finish. Merging them into the free space at once
+//! would make the next user of any part wait for the newest transfer, and copies in the two
+//! directions would take turns instead of overlapping. The lock is never held while the host
+//! waits, so a drop can always return a block.
+
+use std::collections::VecDeque;
+
+use super::{ALIGNMENT, Fenced, Kind, Space};
+use crate::error::{Error, Result};
+use crate::order::{Order, Poller};
+use crate::sync::Mutex;
+
+const SMALLEST_SLAB: usize = 1 << 20;
+const LARGEST_SHARED_SLAB: usize = 64 << 20;
+/// A host that is this far ahead of the device waits for it, rather than pin more.
+const IN_FLIGHT_BYTES: usize = 64 << 20;
+const IN_FLIGHT_BUFFERS: usize = 8;
+/// How many of the oldest returned blocks are polled for each request.
+const POLLED: usize = 64;
+
+const DRIVER_REFUSED: &str = "the driver would pin no more";
+const LIMIT_REACHED: &str = "the spill limit is reached";
+
+pub(crate) struct PinnedPool {
+    limit: usize,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    space: Space,
+    returned: VecDeque<Fenced>,
+    returned_bytes: usize,
+    /// Includes slabs that are being pinned.
+    reserved: usize,
+}
+
+impl Books {
+    fn take(&mut self, len: usize) -> Option<Fenced> {
+        let span = self.space.fits(len).next()?;
+        Some(self.space.take(span, len, 0))
+    }
+
+    fn release(&mut self, position: usize, order: &Order) -> bool {
+        let Some(returned) = self.returned.remove(position) else { return false };
+        self.returned_bytes -= returned.block.len;
+        self.space.release(returned, order);
+        true
+    }
+
+    fn release_finished(&mut self, order: &Order) {
+        let mut poller = Poller::new(order, None);
+        let mut position = 0;
+        while position < self.returned.len().min(POLLED) {
+            if poller.is_clear(&self.returned[position].fences) {
+                self.release(position, order);
+            } else {
+                position += 1;
+            }
+        }
+    }
+
+    /// Takes `len`, releasing the oldest returned blocks while at least `slack` bytes stay behind.
+    fn take_oldest(&mut self, len: usize, slack: usize, order: &Order) -> Option<Fenced> {
+        loop {
+            if let Some(taken) = self.take(len) {
+                return Some(taken);
+            }
+            if self.returned_bytes - self.returned.front()?.block.len < slack {
+                return None;
+            }
+            self.release(0, order);
+        }
+    }
+}
+
+impl PinnedPool {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit: limit - limit % ALIGNMENT, books: Mutex::default() }
+    }
+
+    pub(crate) fn used_bytes(&self) -> usize {
+        let books = self.books.lock();
+        books.space.used_bytes - books.returned_bytes
+    }
+
+    pub(crate) fn reserved(&self) -> usize {
+        self.books.lock().reserved
+    }
+
+    pub(crate) fn give(&self, returned: Fenced) {
+        let mut books = self.books.lock();
+        books.returned_bytes += returned.block.len;
+        books.returned.push_back(returned);
+    }
+
+    /// One block, whose fences have most likely passed, for the host to fill or read.
+    pub(crate) fn take_buffer(&self, len: usize, order: &Order) -> Result<Fenced> {
+        let in_flight_limit = len.saturating_mul(IN_FLIGHT_BUFFERS).max(IN_FLIGHT_BYTES);
+        let mut refusal = None;
+        loop {
+            let mut books = self.books.lock();
+            if let Some(taken) = books.take(len) {
+                return Ok(taken);
+            }
+            books.release_finished(order);
+            if let Some(taken) = books.take(len) {
+                return Ok(taken);
+            }
+            let must_wait = refusal.is_some() || books.returned_bytes >= in_flight_limit;
+            let oldest = books.returned.front().filter(|_| must_wait).map(|r| r.fences.clone());
+            drop(books);
+            match (oldest, refusal) {
+                (Some(fences), _) => order.finish_all(&fences)?,
+                (None, Some(cause)) => {
+                    return Err(Error::OutOfHostMemory { requested: len, cause });
+                }
+                (None, None) => refusal = self.grow(len, order)?,
+            }
+        }
+    }
+
+    /// Blocks that add up to `len`, for the device to write behind their fences.
+    pub(crate) fn take_pieces(&self, len: usize, order: &Order) -> Result<Vec<Fenced>> {
+        let (mut pieces, mut left) = (Vec::new(), len);
+        while left > 0 {
+            // Skipping the two latest uploads' worth lets this download run beside them.
+            match self.take_piece(left, len.saturating_mul(2), order) {
+                Ok(piece) => {
+                    left -= piece.block.len;
+                    pieces.push(piece);
+                }
+                Err(error) => {
+                    pieces.into_iter().for_each(|piece| self.give(piece));
+                    return Err(error);
+                }
+            }
+        }
+        Ok(pieces)
+    }
+
+    fn take_piece(&self, wanted: usize, slack: usize, order: &Order) -> Result<Fenced> {
+        let len = wanted.min(LARGEST_SHARED_SLAB / 4);
+        let cause = loop {
+            let mut books = self.books.lock();
+            if let Some(taken) = books.take_oldest(len, slack, order) {
+                return Ok(taken);
+            }
+            books.release_finished(order);
+            if let Some(taken) = books.take(len) {
+                return Ok(taken);
+            }
+            let room = self.limit - books.reserved;
+            drop(books);
+            if let Some(cause) = self.grow(len.min(room).max(ALIGNMENT), order)? {
+                break cause;
+            }
+        };
+        let mut books = self.books.lock();
+        let piece = books.take_oldest(len, 0, order).or_else(|| {
+            let longest = books.space.bins.longest()?;
+            let len = books.space.span(longest).len;
+            Some(books.space.take(longest, len, 0))
+        });
+        piece.ok_or(Error::OutOfHostMemory { requested: wanted, cause })
+    }
+
+    /// Pins a slab of at least `len`. Returns why not, if it could not.
+    fn grow(&self, len: usize, order: &Order) -> Result<Option<&'static str>> {
+        let mut books = self.books.lock();
+        let room = self.limit - books.reserved;
+        if room < len {
+            return Ok(Some(LIMIT_REACHED));
+        }
+        let size = books.reserved.clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB).max(len).min(room);
+        books.reserved += size;
+        drop(books);
+        order.driver.allocations.increment();
+        let slab = order.driver.call(|device| device.allocate_pinned(size));
+        let mut books = self.books.lock();
+        match slab {
+            Ok(Some(base)) => _ = books.space.add_region(base, size, Kind::Free),
+            _ => books.reserved -= size,
+        }
+        Ok(slab?.is_none().then_some(DRIVER_REFUSED))
+    }
+
+    /// Unpins every slab that holds no block, waiting for its transfers.
+    pub(crate) fn trim(&self, order: &Order) -> Result<()> {
+        let mut books = self.books.lock();
+        while books.release(0, order) {}
+        // The books let go first, since the driver may hand a freed address to another thread.
+        let mut slabs = Vec::new();
+        for whole in books.space.whole_regions(Kind::Free) {
+            slabs.push((books.space.range(whole), books.space.fences(whole).clone()));
+            books.space.remove_region(whole);
+        }
+        drop(books);
+        let mut outcome = Ok(());
+        for (slab, fences) in slabs {
+            outcome = outcome.and_then(|()| order.finish_all(&fences)).and_then(|()| {
+                // SAFETY: no block lies in the slab, and its transfers have finished.
+                order.driver.call(|device| unsafe { device.free_pinned(slab.start, slab.len()) })
+            });
+            let mut books = self.books.lock();
+            if outcome.is_ok() {
+                books.reserved -= slab.len();
+            } else {
+                let kept = books.space.add_region(slab.start, slab.len(), Kind::Free);
+                books.space.span_mut(kept).fences = fences;
+            }
+        }
+        outcome
+    }
+
+    /// Unpins everything.
+    ///
+    /// # Safety
+    ///
+    /// No transfer is running, and no block is used again.
+    pub(crate) unsafe fn release_all(&self, order: &Order) {
+        for (&base, region) in &std::mem::take(&mut *self.books.lock()).space.regions {
+            // SAFETY: the region is a whole slab, and the caller has finished with it.
+            order.driver.release(|device| unsafe { device.free_pinned(base, region.len) });
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What each thread keeps for itself, so that the fast path writes nothing shared. None of it has a
+//! destructor, so it can be used while the thread exits.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::sync::thread_local;
+
+/// Never zero, and never given to a second thread.
+pub(crate) type ThreadId = u64;
+
+struct Local {
+    id: Cell<ThreadId>,
+    commitments: Cell<usize>,
+    recency: Cell<u64>,
+}
+
+thread_local! {
+    static LOCAL: Local =
+        const { Local { id: Cell::new(0), commitments: Cell::new(0), recency: Cell::new(0) } };
+}
+
+#[inline]
+pub(crate) fn id() -> ThreadId {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    LOCAL.with(|local| {
+        if local.id.get() == 0 {
+            local.id.set(NEXT.fetch_add(1, Relaxed));
+        }
+        local.id.get()
+    })
+}
+
+/// A number above `floor` and above every earlier one of this thread.
+#[inline]
+pub(crate) fn next_recency(floor: u64) -> u64 {
+    LOCAL.with(|local| {
+        local.recency.set(local.recency.get().max(floor) + 1);
+        local.recency.get()
+    })
+}
+
+/// Something that this thread holds and others may be waiting for: a guard, or a turn.
+pub(crate) struct Commitment(PhantomData<*const ()>);
+
+impl Commitment {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        LOCAL.with(|local| local.commitments.set(local.commitments.get() + 1));
+        Self(PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn any() -> bool {
+        LOCAL.with(|local| local.commitments.get() > 0)
+    }
+}
+
+impl Drop for Commitment {
+    #[inline]
+    fn drop(&mut self) {
+        LOCAL.with(|local| local.commitments.set(local.commitments.get() - 1));
+    }
+}

@@ -1,0 +1,125 @@
+//! Device pressure collects attached heaps.
+
+use gpugc::sim::{Call, Simulator};
+use gpugc::{Backend, Error, Heap, Runtime};
+
+use crate::support::{GIB, MIB, Rig, mib, tie};
+
+cases! {
+    dead_cycles_pass_under_a_budget_with_no_explicit_call,
+    cycles_that_die_old_are_collected_before_failing,
+    a_detached_heap_is_left_alone_and_the_error_says_what_holds_the_rest,
+    perform_gc_reports_what_it_freed,
+    stress_collects_at_every_allocation,
+}
+cases! { [sim, cuda] two_thousand_large_dead_cycles_stay_small }
+
+fn dead_cycles_pass_under_a_budget_with_no_explicit_call(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    let survivor = tie(&heap, rig.filled(mib(1), 1000, &stream).unwrap());
+    for seed in 0..200 {
+        tie(&heap, rig.filled(mib(1), seed, &stream).unwrap());
+    }
+    rig.check(&survivor.array, 1000, &stream);
+    assert_eq!((rig.rt.stats().evicted_bytes, rig.rt.stats().moved_bytes), (0, 0));
+}
+
+/// At full size, so the simulator runs without backing bytes.
+fn two_thousand_large_dead_cycles_stay_small(backend: Backend) {
+    for (budget, most) in [(Some(2 * GIB), 2 * GIB), (None, GIB - 1)] {
+        let mut builder = Runtime::builder().environment(false).backend(backend);
+        if backend == Backend::Sim {
+            builder = builder.simulator(&Simulator::builder().backed(false).build().unwrap());
+        }
+        let rig = Rig::around(
+            budget.into_iter().fold(builder, |b, bytes| b.budget(bytes)).build().unwrap(),
+            None,
+        );
+        let (stream, heap) = (rig.stream(), Heap::new());
+        let _attached = rig.rt.attach(&heap);
+        for seed in 0..2000 {
+            tie(&heap, rig.filled(mib(64), seed, &stream).unwrap());
+        }
+        stream.synchronize().unwrap();
+        let stats = rig.rt.stats();
+        println!("budget {budget:?}: {stats:?}");
+        assert!(stats.peak_reserved_bytes <= most && stats.evicted_bytes == 0, "{stats:?}");
+    }
+}
+
+fn cycles_that_die_old_are_collected_before_failing(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.budget(8 * MIB).evict(false));
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    for seed in 0..10 {
+        let knot = tie(&heap, rig.filled(mib(6), seed, &stream).unwrap());
+        (0..20).for_each(|_| _ = heap.collect_young());
+        rig.check(&knot.array, seed, &stream);
+    }
+    assert!(rig.rt.stats().full_collections >= 9);
+}
+
+fn a_detached_heap_is_left_alone_and_the_error_says_what_holds_the_rest(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.budget(8 * MIB).evict(false));
+    let (stream, heap) = (rig.stream(), Heap::new());
+    drop(rig.rt.attach(&heap));
+    tie(&heap, rig.filled(mib(4), 1, &stream).unwrap());
+    let _pin = rig.filled(mib(2), 2, &stream).unwrap().pin(&stream).unwrap();
+    let _guard = rig.filled(mib(1), 3, &stream).unwrap().read(&stream).unwrap();
+    let Err(Error::OutOfMemory(report)) = rig.rt.alloc::<u32>(mib(3), &stream) else { panic!() };
+    assert_eq!((report.requested, report.budget, report.device_full), (3 * MIB, 8 * MIB, false));
+    assert_eq!((report.idle, report.pinned, report.guarded_here), (4 * MIB, 2 * MIB, MIB));
+    assert!(report.to_string().contains("eviction is off"), "{report}");
+    let _attached = rig.rt.attach(&heap);
+    assert!(heap.without_collection(|| rig.rt.alloc::<u32>(mib(3), &stream)).is_err());
+    rig.check(&rig.filled(mib(3), 4, &stream).unwrap(), 4, &stream);
+}
+
+fn perform_gc_reports_what_it_freed(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder);
+    let (stream, heaps) = (rig.stream(), [Heap::new(), Heap::new()]);
+    let _attached = heaps.each_ref().map(|heap| rig.rt.attach(heap));
+    heaps.iter().for_each(|heap| drop(tie(heap, rig.filled(mib(2), 1, &stream).unwrap())));
+    let report = rig.rt.perform_gc().unwrap();
+    assert_eq!(
+        (report.freed_objects, report.collected_bytes, report.returned_bytes),
+        (2, 4 * MIB, 4 * MIB)
+    );
+}
+
+fn stress_collects_at_every_allocation(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.stress(true));
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    for seed in 0..10 {
+        tie(&heap, rig.filled(64, seed, &stream).unwrap());
+        assert_eq!(rig.rt.stats().live_bytes, 256);
+    }
+    heap.alloc(0);
+    assert_eq!(rig.rt.stats().live_bytes, 0);
+}
+
+#[test]
+fn a_device_that_runs_out_climbs_the_same_ladder_as_the_budget() {
+    let simulator = Simulator::builder().memory(64 * MIB).build().unwrap();
+    let builder = Runtime::builder().environment(false).simulator(&simulator).evict(false);
+    let rig = Rig::around(builder.build().unwrap(), Some(simulator.clone()));
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    simulator.set_foreign_memory(0, 56 * MIB);
+    for seed in 0..50 {
+        // The driver may also refuse memory that it has just reported as free.
+        simulator.refuse_nth(Call::Map, 2);
+        tie(&heap, rig.filled(mib(3), seed, &stream).unwrap());
+    }
+    simulator.clear_failures();
+    let Err(Error::OutOfMemory(report)) = rig.rt.alloc::<u32>(mib(9), &stream) else { panic!() };
+    assert!(
+        report.device_full && report.to_string().contains("the device has no more"),
+        "{report}"
+    );
+    simulator.set_foreign_memory(0, 0);
+    rig.check(&rig.filled(mib(9), 1, &stream).unwrap(), 1, &stream);
+}

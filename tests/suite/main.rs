@@ -1,0 +1,24 @@
+//! The conformance suite: each case runs on the host, on the simulator and on CUDA. The CUDA cases
+//! are ignored unless asked for; `scripts/gpu-tests` runs them.
+
+/// Makes `NAME::host`, `NAME::sim` and `NAME::cuda` of each `fn NAME(Backend)`, or only those of
+/// the back ends that are listed first.
+macro_rules! cases {
+    ($($case:ident),+ $(,)?) => { cases!([host, sim, cuda] $($case),+); };
+    ($backends:tt $($case:ident),+ $(,)?) => { $(cases!(@module $case $backends);)+ };
+    (@module $case:ident [$($backend:ident),+]) => { mod $case { $(cases!(@$backend $case);)+ } };
+    (@host $case:ident) => { #[test] fn host() { super::$case(gpugc::Backend::Host) } };
+    (@sim $case:ident) => { #[test] fn sim() { super::$case(gpugc::Backend::Sim) } };
+    (@cuda $case:ident) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn cuda() { super::$case(gpugc::Backend::Cuda) }
+    };
+}
+
+mod arrays;
+mod bad_input;
+mod collection;
+mod reuse;
+#[path = "../support/mod.rs"]
+mod support;
