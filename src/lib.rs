@@ -18,7 +18,7 @@ mod thread;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{
-    ByAddress, Closure, Collection, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap,
+    ByAddress, Closure, Collection, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap, unsize,
 };
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};

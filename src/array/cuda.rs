@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use cudarc::driver::{
 };
 use smallvec::SmallVec;
 
-use super::guard::{ReadGuard, WriteGuard};
+use super::elements_in;
+use super::guard::{Open, ReadGuard, WriteGuard};
 use super::stream::Stream;
 use crate::backend::{RawStream, cuda};
 use crate::error::{Error, Result};
@@ -22,21 +24,40 @@ use crate::error::{Error, Result};
 /// A safe cudarc call on another stream than the guard's is still ordered correctly, at the price
 /// of blocking the host until that stream is idle. cudarc's launch builder does not show its
 /// stream, so there it must be the guard's; [`Stream::launch`] checks that.
-#[derive(Debug)]
 pub struct CudaRead<'g, T> {
-    guard: &'g ReadGuard<'g, T>,
+    open: &'g Open<'g>,
     stream: &'g Arc<CudaStream>,
+    len: usize,
+    element: PhantomData<fn() -> T>,
 }
 
 /// A [`WriteGuard`] in the form that cudarc takes, as an output or an input. See [`CudaRead`].
-#[derive(Debug)]
 pub struct CudaWrite<'g, T>(CudaRead<'g, T>);
 
 impl<T: Pod> ReadGuard<'_, T> {
     /// The elements for cudarc, on the CUDA back end.
     pub fn cuda(&self) -> Result<CudaRead<'_, T>> {
+        self.view(self.len())
+    }
+
+    /// As [`cuda`](Self::cuda), as elements of a type that cudarc knows and that is not `Pod`, such
+    /// as cuFFT's `float2`.
+    ///
+    /// # Safety
+    ///
+    /// Any bytes are a valid `U`, and it has no padding.
+    pub unsafe fn cuda_as<U: DeviceRepr>(&self) -> Result<CudaRead<'_, U>> {
+        self.view(elements_in::<U>(self.open.hold.address, self.len() * size_of::<T>())?)
+    }
+
+    fn view<U>(&self, len: usize) -> Result<CudaRead<'_, U>> {
         self.open.lane.memory.driver().check()?;
-        Ok(CudaRead { guard: self, stream: self.open.stream.cuda()? })
+        Ok(CudaRead {
+            open: &self.open,
+            stream: self.open.stream.cuda()?,
+            len,
+            element: PhantomData,
+        })
     }
 }
 
@@ -45,13 +66,35 @@ impl<T: Pod> WriteGuard<'_, T> {
     pub fn cuda(&mut self) -> Result<CudaWrite<'_, T>> {
         self.0.cuda().map(CudaWrite)
     }
+
+    /// As [`ReadGuard::cuda_as`], for writing.
+    ///
+    /// # Safety
+    ///
+    /// Any bytes are a valid `U`, and it has no padding.
+    pub unsafe fn cuda_as<U: DeviceRepr>(&mut self) -> Result<CudaWrite<'_, U>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.cuda_as() }.map(CudaWrite)
+    }
 }
 
-impl<'g, T: Pod> CudaRead<'g, T> {
+impl<T> fmt::Debug for CudaRead<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CudaRead").field("len", &self.len).finish()
+    }
+}
+
+impl<T> fmt::Debug for CudaWrite<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CudaWrite").field("len", &self.0.len).finish()
+    }
+}
+
+impl<'g, T> CudaRead<'g, T> {
     fn pointer<'a>(&self, user: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
-        let open = &self.guard.open;
-        if user == &**self.stream || open.hold.address == 0 {
-            return (self.guard.address(), SyncOnDrop::Sync(None));
+        let (open, address) = (self.open, self.open.hold.address as sys::CUdeviceptr);
+        if user == &**self.stream || address == 0 {
+            return (address, SyncOnDrop::Sync(None));
         }
         let order = &open.lane.memory.order;
         // The guard's stream is behind the array's own fences too, unless it is capturing.
@@ -62,17 +105,17 @@ impl<'g, T: Pod> CudaRead<'g, T> {
         order.driver.in_cleanup(ordered.or_else(|_| order.finish_all(&fences)));
         // cudarc's other choice, an event, is skipped when its own tracking is off.
         order.driver.host_waits.increment();
-        (self.guard.address(), SyncOnDrop::sync_stream(user))
+        (address, SyncOnDrop::sync_stream(user))
     }
 
     fn argument(&self) -> &'g usize {
-        &self.guard.open.hold.address
+        &self.open.hold.address
     }
 }
 
-impl<T: Pod> DeviceSlice<T> for CudaRead<'_, T> {
+impl<T> DeviceSlice<T> for CudaRead<'_, T> {
     fn len(&self) -> usize {
-        self.guard.len()
+        self.len
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
@@ -80,7 +123,7 @@ impl<T: Pod> DeviceSlice<T> for CudaRead<'_, T> {
     }
 }
 
-impl<T: Pod> DeviceSlice<T> for CudaWrite<'_, T> {
+impl<T> DeviceSlice<T> for CudaWrite<'_, T> {
     fn len(&self) -> usize {
         self.0.len()
     }
@@ -90,19 +133,19 @@ impl<T: Pod> DeviceSlice<T> for CudaWrite<'_, T> {
     }
 }
 
-impl<T: Pod> DevicePtr<T> for CudaRead<'_, T> {
+impl<T> DevicePtr<T> for CudaRead<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
         self.pointer(stream)
     }
 }
 
-impl<T: Pod> DevicePtr<T> for CudaWrite<'_, T> {
+impl<T> DevicePtr<T> for CudaWrite<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
         self.0.pointer(stream)
     }
 }
 
-impl<T: Pod> DevicePtrMut<T> for CudaWrite<'_, T> {
+impl<T> DevicePtrMut<T> for CudaWrite<'_, T> {
     fn device_ptr_mut<'a>(
         &'a mut self,
         stream: &'a CudaStream,
@@ -188,7 +231,7 @@ macro_rules! kernel_arguments {
     ($($argument:ty => $builder:ident, |$this:ident, $value:ident| $push:expr;)+) => {$(
         // SAFETY: it pushes a reference to a device address, which a guard keeps valid for as long
         // as the builder lives.
-        unsafe impl<'a, 'b: 'a, T: Pod> PushKernelArg<$argument> for $builder<'a> {
+        unsafe impl<'a, 'b: 'a, T> PushKernelArg<$argument> for $builder<'a> {
             #[inline]
             fn arg(&mut self, $value: $argument) -> &mut Self {
                 let $this = self;

@@ -83,6 +83,17 @@ fn byte_len<T>(len: usize) -> Result<usize> {
     bytes.ok_or(Error::SizeOverflow { len, element_size: size_of::<T>() })
 }
 
+/// How many elements there are in `bytes`, which begin at the offset or address `start`.
+fn elements_in<T>(start: usize, bytes: usize) -> Result<usize> {
+    let len = (bytes.checked_div(size_of::<T>()).filter(|len| len * size_of::<T>() == bytes))
+        .ok_or_else(|| bad_element::<T>("they are not a whole number of elements"))?;
+    byte_len::<T>(len)?;
+    if !start.is_multiple_of(align_of::<T>()) {
+        return Err(bad_element::<T>("the view does not start on its alignment"));
+    }
+    Ok(len)
+}
+
 fn bad_element<T>(cause: &'static str) -> Error {
     Error::BadElement { element: type_name::<T>(), cause }
 }
@@ -161,13 +172,7 @@ impl<T: Pod> Array<T> {
 
     /// The same bytes as elements of another type.
     pub fn cast<U: Pod>(&self) -> Result<Array<U>> {
-        let bytes = self.bytes().len();
-        let len = (bytes.checked_div(size_of::<U>()).filter(|len| len * size_of::<U>() == bytes))
-            .ok_or_else(|| bad_element::<U>("they are not a whole number of elements"))?;
-        byte_len::<U>(len)?;
-        if !self.start.is_multiple_of(align_of::<U>()) {
-            return Err(bad_element::<U>("the view does not start on its alignment"));
-        }
+        let len = elements_in::<U>(self.start, self.bytes().len())?;
         let Self { start, whole, .. } = *self;
         Ok(Array { handle: self.handle.clone(), start, len, whole, element: PhantomData })
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use gpugc::sim::Call;
 use gpugc::{Backend, Builder, Error, Runtime};
 
+use crate::process::{again, role, succeed};
 use crate::support::{self, MIB, Rig, mib};
 
 cases! {
@@ -136,4 +137,34 @@ fn auto_says_what_it_chose_and_cuda_says_what_is_missing() {
         builder().backend(Backend::Cuda).device(999).build(),
         Err(Error::Unavailable(_))
     ));
+}
+
+#[test]
+fn the_environment_overrides_the_builder() {
+    let builder = || Runtime::builder().backend(Backend::Host).budget(MIB);
+    match role().as_deref() {
+        None => {
+            let good =
+                [("GPUGC_BACKEND", "Sim"), ("GPUGC_BUDGET", "1.5 GiB"), ("GPUGC_STRESS", "1")];
+            succeed(again("good").envs(good));
+            for (name, _) in good {
+                succeed(again(name).envs(good).env(name, "lots"));
+            }
+        }
+        Some("good") => {
+            let (rt, heap) = (builder().build().unwrap(), gpugc::Heap::new());
+            let _attached = rt.attach(&heap);
+            rt.array(vec![0]).unwrap();
+            let stats = rt.stats();
+            assert_eq!(
+                (rt.backend(), stats.budget_bytes, stats.full_collections),
+                (Backend::Sim, 1536 * MIB, 1)
+            );
+            assert_eq!(builder().environment(false).build().unwrap().backend(), Backend::Host);
+        }
+        Some(variable) => {
+            let message = builder().build().unwrap_err().to_string();
+            assert!(message.contains(variable) && message.contains("\"lots\""), "{message}");
+        }
+    }
 }

@@ -1,7 +1,10 @@
 //! Device pressure collects attached heaps.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use gpugc::sim::{Call, Simulator};
-use gpugc::{Backend, Error, Heap, Runtime};
+use gpugc::{Array, Backend, Error, Heap, Runtime, Stream};
 
 use crate::support::{GIB, MIB, Rig, mib, tie};
 
@@ -11,6 +14,7 @@ cases! {
     a_detached_heap_is_left_alone_and_the_error_says_what_holds_the_rest,
     perform_gc_reports_what_it_freed,
     stress_collects_at_every_allocation,
+    a_drop_that_a_collection_runs_may_allocate_free_or_panic,
 }
 cases! { [sim, cuda] two_thousand_large_dead_cycles_stay_small }
 
@@ -122,4 +126,55 @@ fn a_device_that_runs_out_climbs_the_same_ladder_as_the_budget() {
     );
     simulator.set_foreign_memory(0, 0);
     rig.check(&rig.filled(mib(9), 1, &stream).unwrap(), 1, &stream);
+}
+
+/// Runs its closure when a collection drops it.
+#[derive(gpugc::Trace)]
+struct Trap {
+    itself: gpugc::GcCell<Option<gpugc::Gc<Trap>>>,
+    #[trace(skip)]
+    on_drop: Box<dyn Fn()>,
+}
+
+impl Drop for Trap {
+    fn drop(&mut self) {
+        (self.on_drop)();
+    }
+}
+
+fn a_drop_that_a_collection_runs_may_allocate_free_or_panic(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.budget(8 * MIB).evict(false));
+    let (stream, heap, ran) = (rig.stream(), Heap::new(), Rc::new(Cell::new(0)));
+    let _attached = rig.rt.attach(&heap);
+    let actions: [fn(&Rig, &Stream, &Heap, &Array<u32>); 4] = [
+        |rig, stream, heap, _| drop(tie(heap, rig.filled(64, 1, stream).unwrap())),
+        |rig, stream, _, _| assert!(rig.rt.alloc::<u32>(mib(8), stream).is_err()),
+        |rig, _, heap, array| {
+            array.unsafe_free();
+            drop((rig.rt.attach(heap), rig.rt.perform_gc().unwrap(), rig.rt.stats()));
+        },
+        |_, _, _, _| {},
+    ];
+    for (seed, action) in (0..).zip(actions) {
+        let (array, captured) = (
+            rig.filled(mib(6), 0, &stream).unwrap(),
+            (rig.clone(), stream.clone(), heap.clone(), ran.clone()),
+        );
+        let on_drop = Box::new(move || {
+            let (rig, stream, heap, ran) = &captured;
+            action(rig, stream, heap, &array);
+            ran.set(ran.get() + 1);
+            if seed == 3 {
+                std::panic::resume_unwind(Box::new("in a drop"));
+            }
+        });
+        let trap = heap.alloc(Trap { itself: gpugc::GcCell::new(None), on_drop });
+        *trap.itself.borrow_mut() = Some(trap.clone());
+        drop(trap);
+        rig.check(&rig.filled(mib(6), seed, &stream).unwrap(), seed, &stream);
+        assert_eq!(ran.get(), seed + 1);
+    }
+    tie(&heap, rig.filled(mib(6), 1, &stream).unwrap());
+    drop(stream);
+    rig.finish();
 }

@@ -18,7 +18,15 @@ macro_rules! cases {
 
 mod arrays;
 mod bad_input;
+mod capture;
 mod collection;
+mod compaction;
+mod cudarc;
+mod eviction;
+mod lifetimes;
+mod ordering;
+mod process;
 mod reuse;
 #[path = "../support/mod.rs"]
 mod support;
+mod threads;
