@@ -1,0 +1,45 @@
+//! All output. Text is escaped here, so that no log or file name can control the terminal.
+
+use std::io::{self, ErrorKind, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::failure::Failure;
+
+/// Spells out control characters, and those that are invisible or reorder text.
+pub(crate) fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '"' | '\'' | '\\' => escaped.push(character),
+            _ => escaped.extend(character.escape_debug()),
+        }
+    }
+    escaped
+}
+
+/// Writes one line to standard error. If that fails, there is nowhere to report it.
+pub(crate) fn say(line: &str) {
+    _ = writeln!(io::stderr(), "{}", escape(line));
+}
+
+/// Writes the result to standard output. A reader that has stopped listening is no error.
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
+    let mut out = io::stdout().lock();
+    match text.lines().try_for_each(|line| writeln!(out, "{}", escape(line))) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::failed(format_args!("cannot write the result: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A bar on standard error, if that is a terminal. It disappears when dropped.
+pub(crate) fn progress(doing: &'static str, total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => (ProgressBar::new(total), "{msg} {wide_bar} {percent}%, {eta} left"),
+        None => (ProgressBar::no_length(), "{msg} {binary_bytes}"),
+    };
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style());
+    bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+}
