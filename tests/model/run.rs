@@ -1,0 +1,100 @@
+//! Runs cases until there have been enough, and checks that they reached the hard paths.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use gpugc::Backend;
+use proptest::collection::vec;
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngAlgorithm, TestError, TestRng, TestRunner};
+
+use crate::op::Op;
+use crate::settings::Settings;
+use crate::world::World;
+
+const LONGEST_CASE: usize = 600;
+const SHRINK_MILLIS: u32 = 10_000;
+
+pub(crate) enum Length {
+    Operations(u64),
+    Time(Duration),
+}
+
+/// What a run did. Moves and evictions are in bytes.
+#[derive(Debug, Default)]
+pub(crate) struct Totals {
+    pub(crate) cases: u64,
+    pub(crate) operations: u64,
+    pub(crate) moved_bytes: u64,
+    pub(crate) overlapping_slides: u64,
+    pub(crate) evicted_bytes: u64,
+    pub(crate) evictions_under_pressure: u64,
+    pub(crate) partial_writes_after_eviction: u64,
+    pub(crate) cycles_collected_under_pressure: u64,
+    pub(crate) graph_launches: u64,
+    pub(crate) raw_kernels: u64,
+    pub(crate) out_of_memory: u64,
+    pub(crate) out_of_memory_under_the_promise: u64,
+    pub(crate) predicted_errors: u64,
+    pub(crate) injected_errors: u64,
+}
+
+pub(crate) fn run(backend: Backend, default: Length) {
+    let length = number("GPUGC_MODEL_OPERATIONS").map_or(default, Length::Operations);
+    let seed = number("GPUGC_MODEL_SEED").unwrap_or(1);
+    let config = Config {
+        failure_persistence: None,
+        max_shrink_iters: 1 << 20,
+        max_shrink_time: SHRINK_MILLIS,
+        ..Config::default()
+    };
+    let mut key = [backend as u8; 32];
+    key[..8].copy_from_slice(&seed.to_le_bytes());
+    let mut runner =
+        TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key));
+    let cases = (Settings::strategy(), vec(Op::strategy(), 0..=LONGEST_CASE));
+
+    let (totals, start) = (RefCell::new(Totals::default()), Instant::now());
+    while match length {
+        Length::Operations(count) => totals.borrow().operations < count,
+        Length::Time(time) => start.elapsed() < time,
+    } {
+        let case = cases.new_tree(&mut runner).unwrap();
+        let outcome = runner.run_one(case, |(settings, ops)| {
+            World::play(backend, settings, &ops, &mut totals.borrow_mut());
+            Ok(())
+        });
+        if let Err(TestError::Fail(cause, (settings, ops))) = outcome {
+            let ops: String = ops.iter().map(|op| format!("\n    {op:?}")).collect();
+            panic!("{backend}, seed {seed}: {cause}\nshrunk to {settings:?}{ops}");
+        }
+    }
+    let totals = totals.into_inner();
+    println!("{backend}, seed {seed}, {:.1?}: {totals:#?}", start.elapsed());
+    totals.assert_not_vacuous(backend);
+}
+
+fn number(variable: &str) -> Option<u64> {
+    let text = std::env::var(variable).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{variable} is {text:?}, not a whole number")))
+}
+
+impl Totals {
+    fn assert_not_vacuous(&self, backend: Backend) {
+        let seen = [
+            ("a move", self.moved_bytes > 0),
+            ("an overlapping slide", self.overlapping_slides > 0),
+            ("an eviction", self.evictions_under_pressure > 0),
+            ("a partial write after eviction", self.partial_writes_after_eviction > 0),
+            ("a collection", self.cycles_collected_under_pressure > 0),
+            ("a graph's launch", self.graph_launches > 0 || backend == Backend::Host),
+            ("a raw kernel", self.raw_kernels > 0),
+            ("a test of the promise", self.out_of_memory_under_the_promise > 0),
+            ("a predicted error", self.predicted_errors > 0),
+            ("an injected error", self.injected_errors > 0 || backend != Backend::Sim),
+        ];
+        for (what, happened) in seen {
+            assert!(happened, "the run ended without {what}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What a case fixes before its first operation. Sizes are in pages, to suit every back end.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use gpugc::sim::Simulator;
+use gpugc::{Backend, Runtime};
+use proptest::bool::weighted;
+use proptest::option;
+use proptest::prelude::{Strategy, any};
+
+use crate::support::{KIB, Rig};
+
+pub(crate) const BUDGETS: Range<usize> = 6..40;
+/// A simulated device's memory: above every budget until another process takes some.
+pub(crate) const DEVICE_PAGES: usize = 48;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    /// Decides the simulator's order, the kernels' delays and the order of the last drops.
+    pub(crate) seed: u64,
+    pub(crate) budget: usize,
+    pub(crate) no_eviction: bool,
+    pub(crate) slabs: bool,
+    pub(crate) nursery_limit: Option<usize>,
+    pub(crate) spill_limit: Option<usize>,
+    /// Reading the counters tidies the runtime's books, so most cases leave them alone for a while.
+    pub(crate) audit_period: usize,
+}
+
+impl Settings {
+    pub(crate) fn strategy() -> impl Strategy<Value = Self> {
+        let limits = (option::weighted(0.4, 0..8usize), option::weighted(0.2, 0..40usize));
+        (any::<u64>(), BUDGETS, weighted(0.25), weighted(0.15), limits, 1..8usize).prop_map(
+            |(seed, budget, no_eviction, slabs, (nursery_limit, spill_limit), audit_period)| Self {
+                seed,
+                budget,
+                no_eviction,
+                slabs,
+                nursery_limit,
+                spill_limit,
+                audit_period,
+            },
+        )
+    }
+
+    /// A runtime whose pages are the device's smallest, so that they start at multiples of their
+    /// size, and that size.
+    pub(crate) fn build(&self, backend: Backend) -> (Rig, usize) {
+        let smallest =
+            |backend| Runtime::builder().environment(false).backend(backend).page_size(4 * KIB);
+        let probe = if backend == Backend::Sim { Backend::Host } else { backend };
+        let page = smallest(probe).build().unwrap().stats().page_bytes;
+        let simulator = (backend == Backend::Sim).then(|| {
+            let builder = Simulator::builder().seed(self.seed).granularity(page);
+            builder.memory(DEVICE_PAGES * page).build().unwrap()
+        });
+        // There is no other thread to wait for.
+        let mut builder = (smallest(backend).patience(Duration::ZERO))
+            .budget(self.budget * page)
+            .evict(!self.no_eviction)
+            .virtual_memory(!self.slabs);
+        if let Some(simulator) = &simulator {
+            builder = builder.simulator(simulator);
+        }
+        if let Some(pages) = self.nursery_limit {
+            builder = builder.nursery_limit(pages * page);
+        }
+        if let Some(pages) = self.spill_limit {
+            builder = builder.spill_limit(pages * page);
+        }
+        (Rig::around(builder.build().unwrap(), simulator), page)
+    }
+}

@@ -1,0 +1,151 @@
+//! Whether a call's result is right, and with that the promise.
+//!
+//! Before a call the model makes a forecast: the refusal that it must meet, if any, and the blocks
+//! that it may need on the way. Any other error needs an excuse: a failure that was injected during
+//! this operation, or a true lack of memory.
+
+use std::collections::BTreeSet;
+
+use gpugc::{Error, OutOfMemory, Result};
+
+use crate::model::{ALIGNMENT, Access};
+use crate::world::{Queue, World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Freed,
+    Conflict,
+    Capture,
+    Unsupported,
+}
+
+#[derive(Debug)]
+pub(crate) struct Forecast {
+    pub(crate) refusal: Option<Refusal>,
+    /// The stores that the call makes resident, in order.
+    pub(crate) needs: Vec<usize>,
+}
+
+impl Forecast {
+    pub(crate) const SUCCESS: Self = Self::only(None);
+
+    pub(crate) const fn only(refusal: Option<Refusal>) -> Self {
+        Self { refusal, needs: Vec::new() }
+    }
+}
+
+impl World<'_> {
+    /// For a call that is about to take these guards, in order.
+    pub(crate) fn forecast(&mut self, accesses: &[Access], queue: &Queue) -> Forecast {
+        let mut forecast = Forecast::SUCCESS;
+        for (position, &access) in accesses.iter().enumerate() {
+            // Even a call that fails may have queued work.
+            self.disturb_pins(access.span, queue);
+            let mut open = self.guards.iter().map(|held| &held.access).chain(&accesses[..position]);
+            if self.model.stores[access.span.store].freed {
+                forecast.refusal = Some(Refusal::Freed);
+            } else if open.any(|other| other.conflicts_with(access)) {
+                forecast.refusal = Some(Refusal::Conflict);
+            }
+            if forecast.refusal.is_some() {
+                break;
+            }
+            forecast.needs.extend((access.span.len > 0).then_some(access.span.store));
+        }
+        forecast
+    }
+
+    /// For a call that needs a store's block but conflicts with no guard.
+    pub(crate) fn forecast_residency(&self, store: usize) -> Forecast {
+        if self.model.stores[store].freed {
+            return Forecast::only(Some(Refusal::Freed));
+        }
+        Forecast { refusal: None, needs: vec![store] }
+    }
+
+    /// Panics unless the result is one that the forecast allows.
+    #[track_caller]
+    pub(crate) fn judge<T>(&mut self, result: Result<T>, forecast: Forecast) -> Option<T> {
+        let error = match result {
+            Ok(value) => {
+                assert_eq!(forecast.refusal, None, "the call succeeded");
+                return Some(value);
+            }
+            Err(error) => error,
+        };
+        let refusal = match &error {
+            Error::Freed => Some(Refusal::Freed),
+            Error::Conflict => Some(Refusal::Conflict),
+            Error::Capture(_) => Some(Refusal::Capture),
+            Error::Unsupported(_) => Some(Refusal::Unsupported),
+            _ => None,
+        };
+        match &error {
+            _ if refusal.is_some() && refusal == forecast.refusal => {
+                self.totals.predicted_errors += 1;
+            }
+            Error::Driver { .. } if self.faults.failed() => self.totals.injected_errors += 1,
+            Error::OutOfMemory(_) | Error::OutOfHostMemory { .. } if self.faults.refused() => {
+                self.totals.injected_errors += 1;
+            }
+            Error::OutOfMemory(report) => self.judge_shortage(report, &forecast.needs),
+            _ => panic!("expected {forecast:?}, but: {error}"),
+        }
+        None
+    }
+
+    fn judge_shortage(&mut self, report: &OutOfMemory, needs: &[usize]) {
+        self.totals.out_of_memory += 1;
+        let (model, page) = (&self.model, self.model.page);
+        let is_request =
+            |&store: &usize| model.block_bytes(store) == report.requested && !self.is_held(store);
+        let Some(position) = needs.iter().rposition(is_request) else {
+            panic!("the call needed no such block: {report}");
+        };
+        // The guards that the call took first are gone, and their addresses with them. Each counts
+        // for the most pages that a block of its size can touch.
+        let earlier: BTreeSet<_> =
+            needs[..position].iter().filter(|&&s| !self.is_held(s)).collect();
+        let straddled = |&store| (model.block_bytes(store) + page - ALIGNMENT).div_ceil(page);
+        let touched = self.touched_pages() + earlier.into_iter().map(straddled).sum::<usize>();
+        let requested = report.requested.div_ceil(page);
+        let allowed = self.budget.min(self.faults.device_pages());
+
+        if self.is_promised() {
+            self.totals.out_of_memory_under_the_promise += 1;
+            assert!(
+                requested + touched > allowed,
+                "the promise is broken: {requested} pages and {touched} held fit in {allowed}: {report}"
+            );
+        } else if touched == 0 && !self.settings.slabs {
+            // Outside the promise. Packing needs a spare page to carry a block across a hole, so
+            // it may strand part of a page after each block, but no more.
+            self.observe();
+            let model = &self.model;
+            let resident = (0..model.stores.len()).filter(|&store| model.stores[store].resident);
+            let live: usize = resident.map(|store| model.block_bytes(store).div_ceil(page)).sum();
+            assert!(requested + live > allowed, "fragmentation caused this: {report}");
+        }
+        if requested <= self.budget {
+            self.knots.assert_no_garbage();
+        }
+    }
+
+    /// Whether eviction is on, with room to spill and virtual memory.
+    pub(crate) fn is_promised(&self) -> bool {
+        !self.settings.no_eviction && !self.settings.slabs && self.has_room_to_spill()
+    }
+
+    /// Whether every array could be on the host at once.
+    pub(crate) fn has_room_to_spill(&self) -> bool {
+        self.settings.spill_limit.is_none_or(|pages| self.spillable() <= pages * self.model.page)
+    }
+
+    /// The pages that the blocks of guards, pins and captures touch.
+    pub(crate) fn touched_pages(&self) -> usize {
+        let page = self.model.page;
+        let blocks = self.claims().map(|span| self.model.block(span.store));
+        let pages = blocks.flat_map(|block| block.start / page..block.end.div_ceil(page));
+        pages.collect::<BTreeSet<_>>().len()
+    }
+}
