@@ -1,0 +1,55 @@
+//! The runtime against a plain model.
+//!
+//! A case is some [settings](settings) and a list of [operations](op), and proptest shrinks both.
+//! The [world](world) carries each operation out on a runtime with a tight budget and on the
+//! [model](model), which knows only what the documentation says. Every result gets a
+//! [verdict](verdict) and the counters an [audit](audit). Contents are read back only when an
+//! operation says so and at the end, because waiting for the device hides races.
+//!
+//! `GPUGC_MODEL_OPERATIONS` sets the length of a run and `GPUGC_MODEL_SEED` its seed. The runtime
+//! paces collections by the clock, so two runs of one seed may differ slightly in their totals.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod audit;
+mod contents;
+mod faults;
+mod graphs;
+mod guards;
+mod handles;
+mod knots;
+mod model;
+mod op;
+mod pins;
+mod reclaim;
+mod run;
+mod settings;
+mod transfers;
+mod verdict;
+mod world;
+
+use std::time::Duration;
+
+use gpugc::Backend;
+
+use crate::run::{Length, run};
+use crate::support::Rig;
+
+#[test]
+fn sim() {
+    run(Backend::Sim, Length::Operations(200_000));
+}
+
+#[test]
+fn host() {
+    run(Backend::Host, Length::Operations(100_000));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda() {
+    // Otherwise each case would create and destroy the device's context.
+    let _context = Rig::new(Backend::Cuda, |builder| builder);
+    run(Backend::Cuda, Length::Time(Duration::from_secs(15)));
+}
