@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use rustc_hash::FxHashMap;
 
-use super::Lane;
+use super::{LAST_TRIES, Lane};
 use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex};
@@ -180,7 +180,20 @@ impl Clock {
         let mut events = self.events.lock();
         events.capturing = false;
         self.now.fetch_add(1, SeqCst);
-        driver.call_despite_fault(|device| device.end_capture(self.stream()))
+        // The call ends the capture even if it fails, but entering the context can fail first, and
+        // a stream that is left capturing would swallow all later work.
+        let mut tries_left = LAST_TRIES;
+        loop {
+            tries_left -= 1;
+            let ended = driver.call_despite_fault(|device| {
+                tries_left = 0;
+                device.end_capture(self.stream())
+            });
+            if tries_left == 0 {
+                return ended;
+            }
+            driver.in_cleanup(ended);
+        }
     }
 
     fn tick_and_record(&self, events: &mut Events, driver: &Driver) -> Result<Option<Mark>> {

@@ -21,7 +21,8 @@ use crate::sync::Mutex;
 
 /// Past this many closed lanes, a new stream takes one even if it has to wait behind its work.
 const BUSY_LANES_KEPT: usize = 32;
-/// How often a wait is tried when the runtime ends, before its memory is leaked instead.
+/// How often a call is tried that cannot be left for later: the end of a capture, or a wait when
+/// the runtime ends, before its memory is leaked instead.
 const LAST_TRIES: usize = 3;
 
 pub(crate) struct Order {

@@ -23,6 +23,7 @@ mod model;
 mod op;
 mod pins;
 mod reclaim;
+mod regressions;
 mod run;
 mod settings;
 mod transfers;
