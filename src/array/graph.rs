@@ -107,7 +107,13 @@ impl<'a> Capture<'a> {
         let footprint = mem::take(&mut *lane.footprint.lock());
         // A guard or pin may outlive the capture, and it has not waited yet.
         for Use { hold, .. } in footprint.0.values() {
-            let fences = hold.storage.lock().usage.all();
+            let state = hold.storage.lock();
+            let mut fences = state.usage.all();
+            // Other streams' guards and pins that are still open have not stamped their work yet.
+            for claim in state.claims.iter().filter(|claim| claim.holder != Holder::Graph) {
+                fences.add(order.stamp(claim.lane.id));
+            }
+            drop(state);
             let ordered = order.wait_all(lane.id(), &fences).or_else(|_| order.finish_all(&fences));
             order.driver.in_cleanup(ordered);
         }
