@@ -26,7 +26,8 @@ impl World<'_> {
     }
 
     pub(crate) fn view(&self, Part(array, fractions): Part) -> Option<View> {
-        let whole = self.held_array(array).or_else(|| self.arrays.get(pick(&self.arrays, array)?))?;
+        let whole =
+            self.held_array(array).or_else(|| self.arrays.get(pick(&self.arrays, array)?))?;
         let Some((a, b)) = fractions else { return Some(whole.clone()) };
         let [start, end] = [a.min(b), a.max(b)].map(|at| whole.span.len * usize::from(at) / 255);
         Some(self.slice(whole, start, end - start))

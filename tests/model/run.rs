@@ -13,6 +13,8 @@ use crate::settings::Settings;
 use crate::world::World;
 
 const LONGEST_CASE: usize = 600;
+/// A timed run goes on for this many operations, which reach every hard path many times over.
+const FEWEST: u64 = 6_000;
 const SHRINK_MILLIS: u32 = 10_000;
 
 pub(crate) enum Length {
@@ -57,7 +59,7 @@ pub(crate) fn run(backend: Backend, default: Length) {
     let (totals, start) = (RefCell::new(Totals::default()), Instant::now());
     while match length {
         Length::Operations(count) => totals.borrow().operations < count,
-        Length::Time(time) => start.elapsed() < time,
+        Length::Time(time) => start.elapsed() < time || totals.borrow().operations < FEWEST,
     } {
         let case = cases.new_tree(&mut runner).unwrap();
         let outcome = runner.run_one(case, |(settings, ops)| {
