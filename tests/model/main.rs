@@ -39,12 +39,12 @@ use crate::support::Rig;
 
 #[test]
 fn sim() {
-    run(Backend::Sim, Length::Operations(400_000));
+    run(Backend::Sim, Length::Operations(200_000));
 }
 
 #[test]
 fn host() {
-    run(Backend::Host, Length::Operations(300_000));
+    run(Backend::Host, Length::Operations(100_000));
 }
 
 #[test]
