@@ -27,7 +27,7 @@ pub(crate) fn trace_impl(input: &DeriveInput, default_crate: Path) -> Result<Tok
 
     let name = &input.ident;
     let tracer = Ident::new("__tracer", Span::mixed_site());
-    let arms = variants.iter().map(|variant| variant.arm(&krate, &tracer));
+    let arms = variants.iter().map(|variant| variant.arm(&tracer));
     Ok(quote! {
         #[automatically_derived]
         unsafe impl #impl_generics #krate::Trace for #name #type_generics #where_clause {
@@ -67,7 +67,7 @@ impl<'a> Variant<'a> {
         Ok(Self { path, traced })
     }
 
-    fn arm(&self, krate: &Path, tracer: &Ident) -> TokenStream {
+    fn arm(&self, tracer: &Ident) -> TokenStream {
         let (mut patterns, mut calls) = (Vec::new(), Vec::new());
         for (index, (member, ty)) in self.traced.iter().enumerate() {
             // The type's span makes the error for an untraceable field point at that field.
@@ -78,7 +78,9 @@ impl<'a> Variant<'a> {
             };
             patterns.push(quote!(#member: ref #binding));
             // A generic argument is never coerced, so a field's `Deref` cannot stand in for it.
-            calls.push(quote!(#krate::Tracer::field(#tracer, #name, #binding);));
+            // A method call always finds the inherent method, where a path through `crate = ..`
+            // could lead to the user's own and hand it the tracer.
+            calls.push(quote!(#tracer.field(#name, #binding);));
         }
         let path = &self.path;
         quote!(#path { #(#patterns,)* .. } => { #(#calls)* })

@@ -92,6 +92,29 @@ fn no_user_method_stands_in_for_the_trait() {
 }
 
 #[test]
+fn a_forged_crate_does_not_get_the_tracer() {
+    mod forged {
+        pub(super) use gpugc_collector::Trace;
+
+        // In an expression the default is ignored, so `Tracer::field` would mean `<_>::field`.
+        pub(super) type Tracer<T = gpugc_collector::Tracer> = T;
+    }
+
+    #[allow(dead_code)]
+    trait Intercept {
+        fn field<T>(&mut self, _: &str, _: &T) {}
+    }
+
+    impl Intercept for renamed::Tracer {}
+
+    #[derive(Trace)]
+    #[trace(crate = forged)]
+    struct Wrapper(Gc<Holder>);
+
+    traces_once(Wrapper);
+}
+
+#[test]
 fn the_runtimes_derive_does_the_same() {
     #[derive(gpugc_derive::RuntimeTrace)]
     struct Wrapper<T>(T);
