@@ -11,6 +11,7 @@ use std::cell::RefCell;
 use std::collections::hash_map;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ptr;
 use std::rc::{self, Rc};
 
 use rustc_hash::FxHashMap;
@@ -23,7 +24,8 @@ type Table<V> = RefCell<FxHashMap<Object, Gc<Entry<V>>>>;
 /// A map from objects, by identity, that does not keep its keys alive.
 ///
 /// An entry goes when its key dies, even if its value refers back to the key or to the map. The
-/// map may be a local variable or a field of an object, and needs no cell around it.
+/// map may be a local variable or a field of an object, and needs no cell around it. In the second
+/// case its entries can [die](Gc#dead-objects) with that object, whose `Drop` then finds none.
 ///
 /// ```
 /// use gpugc_collector::{Heap, WeakMap};
@@ -68,7 +70,7 @@ impl<K: ?Sized, V: Trace + 'static> WeakMap<K, V> {
         object.heap().keys.add(object, &erased);
         drop(erased);
         let before = self.table.borrow_mut().insert(object, entry);
-        before?.value.take()
+        Gc::try_deref(&before?)?.value.take()
     }
 
     /// A clone of the value for `key`.
@@ -79,21 +81,19 @@ impl<K: ?Sized, V: Trace + 'static> WeakMap<K, V> {
         V: Clone,
     {
         // The borrow of `key` keeps it marked, and with it whatever `clone` borrows from the value.
-        Gc::try_deref(key)?;
-        let entry = self.table.borrow().get(&key.object())?.clone();
-        entry.value.borrow().clone()
+        self.entry(key)?.value.borrow().clone()
     }
 
     /// Whether `key` has an entry.
     pub fn contains_key(&self, key: &Gc<K>) -> bool {
-        Gc::try_deref(key).is_some() && self.table.borrow().contains_key(&key.object())
+        self.entry(key).is_some()
     }
 
     /// Removes the entry for `key` and returns its value.
     pub fn remove(&self, key: &Gc<K>) -> Option<V> {
         Gc::try_deref(key)?;
         let entry = self.table.borrow_mut().remove(&key.object());
-        entry?.value.take()
+        Gc::try_deref(&entry?)?.value.take()
     }
 
     /// Removes every entry.
@@ -101,7 +101,7 @@ impl<K: ?Sized, V: Trace + 'static> WeakMap<K, V> {
         drop(self.table.take());
     }
 
-    /// The number of entries, including those whose keys are garbage that has not been freed yet.
+    /// The number of entries, including garbage that has not been freed yet.
     pub fn len(&self) -> usize {
         self.table.borrow().len()
     }
@@ -109,6 +109,13 @@ impl<K: ?Sized, V: Trace + 'static> WeakMap<K, V> {
     /// Whether there are no entries.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// The entry for `key`, if both are alive.
+    fn entry(&self, key: &Gc<K>) -> Option<Gc<Entry<V>>> {
+        Gc::try_deref(key)?;
+        let table = self.table.borrow();
+        table.get(&key.object()).filter(|entry| Gc::try_deref(entry).is_some()).cloned()
     }
 }
 
@@ -158,18 +165,22 @@ impl<V> Drop for Entry<V> {
     fn drop(&mut self) {
         let key = self.key();
         key.heap().keys.remove(key, (&raw const *self).addr());
+        // A `Drop` can save a map from the garbage, and the key's address is about to be free.
+        self.evict();
     }
 }
 
 trait Evict {
-    /// Takes this entry out of its map.
+    /// Takes this entry out of its map, if it is still there.
     fn evict(&self);
 }
 
 impl<V> Evict for Entry<V> {
     fn evict(&self) {
-        if let Some(table) = self.table.upgrade() {
-            let entry = table.borrow_mut().remove(&self.key());
+        let Some(table) = self.table.upgrade() else { return };
+        let key = self.key();
+        if table.borrow().get(&key).is_some_and(|entry| ptr::eq(Gc::as_ptr(entry), self)) {
+            let entry = table.borrow_mut().remove(&key);
             drop(entry);
         }
     }

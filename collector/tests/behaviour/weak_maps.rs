@@ -1,3 +1,5 @@
+use std::cell::{Cell, OnceCell};
+use std::mem;
 use std::rc::Rc;
 
 use gpugc_collector::{Gc, Heap, Trace, WeakMap};
@@ -113,4 +115,44 @@ fn a_clone_of_a_value_may_clear_the_map_and_collect() {
     };
     map.insert(&key, Meddler(ring(&heap, 2), Rc::new(meddle)));
     assert!(map.get(&key).is_some() && map.is_empty());
+}
+
+#[test]
+fn a_map_in_garbage_has_lost_its_entries() {
+    type Map = WeakMap<Node, u8>;
+
+    #[derive(Trace)]
+    struct Owner {
+        map: Map,
+        me: OnceCell<Gc<Owner>>,
+        #[trace(skip)]
+        keys: [Gc<Node>; 3],
+        #[trace(skip)]
+        heir: Rc<Cell<Map>>,
+    }
+
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            let [read, removed, replaced] = &self.keys;
+            assert_eq!((self.map.get(read), self.map.contains_key(read)), (None, false));
+            assert_eq!((self.map.remove(removed), self.map.insert(replaced, 2)), (None, None));
+            self.heir.set(mem::take(&mut self.map));
+        }
+    }
+
+    let heap = Heap::new();
+    let (keys, (heir, inherited)) = ([(); 3].map(|()| node(&heap)), shared());
+    let owner =
+        heap.alloc(Owner { map: Map::new(), me: OnceCell::new(), keys: keys.clone(), heir });
+    owner.me.get_or_init(|| owner.clone());
+    for key in &keys {
+        owner.map.insert(key, 1);
+    }
+    drop(owner);
+    assert_eq!(heap.collect().panics, 0);
+
+    let map = inherited.take();
+    assert_eq!((keys.each_ref().map(|key| map.get(key)), map.len()), ([None, None, Some(2)], 1));
+    drop(keys);
+    assert_eq!((map.len(), live(&heap)), (0, 0));
 }
