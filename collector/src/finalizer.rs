@@ -38,6 +38,13 @@ impl Finalizers {
     }
 }
 
+/// Runs `work` as soon as this thread is outside every `Drop` of an object.
+pub(crate) fn defer(heap: &HeapState, work: impl FnOnce() + 'static) {
+    let finalizer = Finalizer { run: Box::new(work), heap: heap.share() };
+    DUE.with_borrow_mut(|due| due.push(finalizer));
+    run_due();
+}
+
 #[inline]
 pub(crate) fn run_due() {
     if !DUE.with_borrow(|due| due.is_empty()) {
@@ -86,14 +93,12 @@ impl<T: ?Sized> Gc<T> {
     /// ```
     pub fn add_finalizer(this: &Self, finalizer: impl FnOnce() + 'static) {
         let object = this.object();
-        let finalizer = Finalizer { run: Box::new(finalizer), heap: object.heap().share() };
-        if Gc::try_deref(this).is_some() {
-            object.set(HAS_FINALIZER);
-            let mut table = object.heap().finalizers.0.borrow_mut();
-            table.entry(object).or_default().push(finalizer);
-        } else {
-            DUE.with_borrow_mut(|due| due.push(finalizer));
-            run_due();
+        if Gc::try_deref(this).is_none() {
+            return defer(object.heap(), finalizer);
         }
+        let finalizer = Finalizer { run: Box::new(finalizer), heap: object.heap().share() };
+        object.set(HAS_FINALIZER);
+        let mut table = object.heap().finalizers.0.borrow_mut();
+        table.entry(object).or_default().push(finalizer);
     }
 }

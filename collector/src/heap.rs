@@ -5,13 +5,14 @@ use std::rc::{self, Rc};
 
 use crate::collect::collect;
 use crate::state::HeapState;
-use crate::{Collection, Depth, HeapStats, Remote};
+use crate::{Collection, Depth, HeapStats, Remote, finalizer, release};
 
 /// A set of objects that are collected together, on one thread.
 ///
 /// A clone is another handle to the same heap. Dropping the last one collects once more; objects
 /// that survive stay valid and still die by their counts, but their cycles are never collected.
-/// An object that needs its own heap should therefore hold a [`WeakHeap`].
+/// An object that needs its own heap should therefore hold a [`WeakHeap`]. If the last handle goes
+/// inside an object's `Drop`, that collection waits as a [finalizer](crate::Gc::add_finalizer) does.
 ///
 /// A thread may have several heaps. An edge from one into another is a root there.
 ///
@@ -122,11 +123,23 @@ impl Drop for Heap {
         let state = self.state();
         state.handles.set(state.handles.get() - 1);
         if state.handles.get() == 0 {
-            collect(state, Depth::Full);
-            state.remote.close();
-            state.pool.close();
+            close(state);
         }
     }
+}
+
+/// The heap's last collection.
+#[cold]
+fn close(state: &HeapState) {
+    if release::is_draining() {
+        // Objects that wait to be dropped are roots, so their cycles would be missed for good. And
+        // a chain of heaps, each held by the garbage of the one before, would recurse.
+        let shared = state.share();
+        return finalizer::defer(state, move || close(&shared));
+    }
+    collect(state, Depth::Full);
+    state.remote.close();
+    state.pool.close();
 }
 
 impl fmt::Debug for Heap {

@@ -1,4 +1,5 @@
 use std::cell::RefCell;
+use std::mem;
 use std::sync::mpsc;
 
 use gpugc_collector::{Gc, Heap, WeakMap};
@@ -62,6 +63,30 @@ fn a_chain_through_many_heaps_drops_without_recursion() {
             next.on_drop(move |_| drop(heap));
             head = next;
         }
+    });
+}
+
+#[test]
+fn a_heap_dropped_inside_a_drop_still_frees_its_cycles() {
+    let (outer, inner) = (Heap::new(), Heap::new());
+    let globals = node(&inner);
+    globals.link(&ring(&inner, 2));
+    let cycle = Gc::downgrade(&globals.first());
+    drop(outer.alloc((globals, inner)));
+    assert!(cycle.upgrade().is_none());
+}
+
+#[test]
+fn heaps_held_by_each_others_garbage_drop_without_recursion() {
+    on_small_stack(|| {
+        let mut head = Heap::new();
+        let last = Gc::downgrade(&ring(&head, 1));
+        for _ in 0..3_000 {
+            let next = mem::take(&mut head);
+            ring(&head, 1).on_drop(move |_| drop(next));
+        }
+        drop(head);
+        assert!(last.upgrade().is_none());
     });
 }
 
