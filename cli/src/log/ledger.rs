@@ -6,8 +6,8 @@ use super::rows::Row;
 use super::warnings::{Warning, Warnings};
 use super::{Action, Event, Flaw, Totals};
 
-/// Each costs a replay some hundreds of bytes of host memory, which must stay under 1 GiB.
-const MOST_LIVE_BLOCKS: u64 = 1_000_000;
+/// Each costs a replay up to 1 KiB of host memory, and the whole must stay under 1 GiB.
+const MOST_LIVE_BLOCKS: u64 = 750_000;
 
 #[derive(Clone, Copy)]
 struct Block {

@@ -131,7 +131,7 @@ impl Rows {
 
     /// Splits the current line, and any more that a quoted cell takes in.
     fn split(&mut self) -> Result<Result<(), Reject>, Flaw> {
-        if self.lines.text.trim_ascii_start().starts_with(b"#") {
+        if is_comment(&self.lines.text) {
             return Ok(Err(Reject::Skip(Warning::NotARow)));
         }
         let line = self.lines.number;
@@ -202,6 +202,13 @@ impl Rows {
             && values::action(self.cells.get(0)).is_none()
             && !looks_like_row(&self.lines.text)
     }
+}
+
+/// A spreadsheet's `#N/A` or `####` in the first column does not make a row a comment.
+fn is_comment(line: &[u8]) -> bool {
+    let Some(text) = line.trim_ascii_start().strip_prefix(b"#") else { return false };
+    let Some(end) = text.iter().position(|byte| SEPARATORS.contains(byte)) else { return true };
+    !matches!(text[..end], [b'#', .., b'#'] | [b'N', b'/', b'A'] | [b'A'..=b'Z', .., b'!' | b'?'])
 }
 
 /// Whether a line has an action and a pointer, however they are separated.

@@ -61,8 +61,7 @@ fn formatted(cell: &[u8], decimal_point: bool) -> Result<String, &'static str> {
     let marks: &[char] = if decimal_point { &['.'] } else { &['.', ','] };
     let fraction = text.rfind(marks).map(|at| (&text[..at], &text[at..=at], &text[at + 1..]));
     let fraction = fraction.filter(|(whole, mark, _)| !whole.contains(mark));
-    let zeros =
-        fraction.filter(|(.., digits)| all_digits(digits) && digits.trim_matches('0') == "");
+    let zeros = fraction.filter(|(.., digits)| number(digits.as_bytes(), 10) == Some(0));
     match (ungrouped(text), zeros.and_then(|(whole, ..)| ungrouped(whole))) {
         (Some(_), whole) if whole.is_some() || decimal_point && fraction.is_some() => {
             Err("could have a decimal mark or a thousands mark; save sizes as plain digits")
