@@ -1,4 +1,21 @@
 //! A GPU-aware tracing garbage collector.
+//!
+//! gpugc owns both a program's object graph and its GPU memory. So it can collect under device
+//! pressure, and move or evict arrays between uses: an allocation fails only when the arrays in use
+//! at that moment do not fit.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | choose a device and a budget | [`Runtime`], [`Builder`] |
+//! | hold data | [`Array`] |
+//! | run kernels and libraries on it | [`ReadGuard`], [`WriteGuard`], [`Stream`] |
+//! | overlap transfers with kernels | [`Staging`] |
+//! | hold arrays in objects that form cycles | [`Heap`], [`Gc`], [`Runtime::attach`] |
+//! | test without a GPU | [`sim`] |
+//!
+//! ```
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
 
 #[cfg(not(all(unix, target_pointer_width = "64")))]
 compile_error!("gpugc needs a 64-bit Unix system");
@@ -6,6 +23,9 @@ compile_error!("gpugc needs a 64-bit Unix system");
 mod array;
 mod backend;
 mod error;
+mod log;
+#[cfg(all(test, gpugc_loom))]
+mod loom_models;
 mod nursery;
 mod order;
 mod pressure;

@@ -1,38 +1,63 @@
-//! The locks and atomics that loom replaces under `--cfg gpugc_loom`.
+//! Locks and atomics. loom replaces them under `--cfg gpugc_loom`.
+
+use std::ops::{Deref, DerefMut};
 
 #[cfg(not(gpugc_loom))]
 pub(crate) use {
-    parking_lot::{Mutex, MutexGuard},
+    parking_lot as raw,
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
     std::thread::sleep,
     std::thread_local,
 };
 
 #[cfg(gpugc_loom)]
-pub(crate) use modelled::*;
+pub(crate) use self::modelled::*;
+use crate::log::Hush;
+
+/// A mutex that holds back log events, since their subscriber is user code.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(raw::Mutex<T>);
+
+/// The fields drop in this order.
+pub(crate) struct MutexGuard<'a, T> {
+    guard: raw::MutexGuard<'a, T>,
+    _hush: Hush,
+}
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(raw::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        let guard = self.0.lock();
+        #[cfg(gpugc_loom)]
+        let guard = guard.unwrap();
+        MutexGuard { guard, _hush: Hush::new() }
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
 
 #[cfg(gpugc_loom)]
 mod modelled {
-    pub(crate) use loom::sync::MutexGuard;
+    pub(crate) use loom::sync as raw;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-
-    /// loom's mutex with parking_lot's signatures.
-    #[derive(Default)]
-    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
-
-    impl<T> Mutex<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(loom::sync::Mutex::new(value))
-        }
-
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock().unwrap()
-        }
-
-        pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-            self.0.try_lock().ok()
-        }
-    }
 
     pub(crate) fn sleep(_: std::time::Duration) {
         loom::thread::yield_now();
@@ -40,8 +65,8 @@ mod modelled {
 
     /// loom's macro does not take a `const` block.
     macro_rules! modelled_thread_local {
-        ($(#[$doc:meta])* static $name:ident: $type:ty = const { $value:expr };) => {
-            loom::thread_local! { $(#[$doc])* static $name: $type = $value; }
+        ($(static $name:ident: $type:ty = const { $value:expr };)+) => {
+            loom::thread_local! { $(static $name: $type = $value;)+ }
         };
     }
     pub(crate) use modelled_thread_local as thread_local;

@@ -60,6 +60,9 @@ impl Stream {
     /// threads take on this stream. No guard may be open on the stream beforehand. An array that is
     /// used only through an earlier [`Pin`](crate::Pin) is the caller's to keep and to order.
     ///
+    /// An allocation inside may collect, and work that a `Drop` then queues on this stream is
+    /// captured too; [`Heap::without_collection`](crate::Heap::without_collection) rules that out.
+    ///
     /// Adopted streams and the host back end cannot capture.
     pub fn capture<E: From<Error>>(
         &self,

@@ -123,7 +123,7 @@ impl Memory {
         let last_work = home.and_then(|home| self.nursery_stamp(&fenced.fences, home));
         let (len, dead) = (fenced.block.len, Dead::Bare(Box::new(fenced)));
         let kept = match last_work {
-            Some(stamp) => self.nurseries.keep(stamp, len, dead),
+            Some(stamp) => self.nurseries.keep(stamp, len, dead).map(drop),
             None => Err(dead),
         };
         kept.unwrap_or_else(|dead| self.nurseries.post(dead));

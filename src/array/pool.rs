@@ -16,7 +16,34 @@ use crate::space::{Fenced, Owner, Pages, SpanId};
 const MOST_APART: usize = 256;
 const MOST_SPARES: usize = 1 << 14;
 
+/// The arrays that have been given blocks since eviction last looked. It gives up noting them when
+/// looking at all arrays again would cost no more.
+#[derive(Default)]
+pub(crate) struct Newcomers {
+    owners: Vec<Owner>,
+    credit: usize,
+}
+
+impl Newcomers {
+    pub(crate) fn restart(&mut self, credit: usize) {
+        *self = Self { owners: Vec::new(), credit };
+    }
+
+    pub(crate) fn add(&mut self, owner: Owner) {
+        if self.credit > 0 {
+            self.credit -= 1;
+            self.owners.push(owner);
+        }
+    }
+
+    /// `None` if it has given up.
+    pub(crate) fn take(&mut self) -> Option<Vec<Owner>> {
+        Some(mem::take(&mut self.owners)).filter(|_| self.credit > 0)
+    }
+}
+
 pub(crate) struct Pool {
+    pub(crate) newcomers: Newcomers,
     pub(crate) pages: Pages,
     apart: VecDeque<Fenced>,
     apart_bytes: usize,
@@ -33,6 +60,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub(super) fn new(pages: Pages) -> Self {
         Self {
+            newcomers: Newcomers::default(),
             pages,
             apart: VecDeque::new(),
             apart_bytes: 0,
@@ -50,6 +78,7 @@ impl Pool {
     }
 
     pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: Owner) -> Fenced {
+        self.newcomers.add(owner);
         self.taken += 1;
         self.taken_bytes += len as u64;
         self.pages.space.take(free, len, owner)
@@ -57,6 +86,7 @@ impl Pool {
 
     /// Gives a block from a nursery to another owner.
     pub(crate) fn reassign(&mut self, dead: Dead, owner: Owner) -> Option<Fenced> {
+        self.newcomers.add(owner);
         self.strip(dead).inspect(|fenced| self.pages.space.set_owner(&fenced.block, owner))
     }
 

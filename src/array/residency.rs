@@ -11,6 +11,7 @@ use super::state::{Contents, HostCopy, State};
 use super::transfer::upload_slice;
 use crate::backend::{Address, Direction, Transfer};
 use crate::error::Result;
+use crate::log::event;
 use crate::order::{Fences, Lane};
 use crate::space::{Fenced, Owner, Space, SpanId};
 
@@ -46,7 +47,7 @@ impl State {
             // An event here lets the arrays used so far be evicted without waiting for this one.
             order.stamp_eagerly(user);
         }
-        tracing::trace!(bytes = fenced.block.len, "load");
+        event!(TRACE, "load", bytes = fenced.block.len);
         memory.traffic.loaded.fetch_add(fenced.block.len as u64, Relaxed);
         self.set_block(Fenced { block: fenced.block, fences: stamp.into() });
         Ok(())
@@ -72,7 +73,7 @@ impl State {
             self.host = Some(HostCopy::Spill(pieces));
             saved.inspect_err(|_| self.drop_host_copy(memory))?;
         }
-        tracing::debug!(bytes = len, "evict");
+        event!(DEBUG, "evict", bytes = len);
         memory.traffic.evicted.fetch_add(len as u64, Relaxed);
         Ok(self.take_block())
     }

@@ -85,11 +85,13 @@ impl Storage {
         // Cloning the `Arc` instead would write a counter that every thread shares.
         // SAFETY: `self` keeps the memory alive until a nursery has it. A nursery keeps things only
         // while open, and its stream holds the memory until it has closed it, under the lock that
-        // the keeping call holds to its end. The reference is not used after that.
+        // the keeping call returns. The reference is not used once that is released.
         let memory = unsafe { &*Arc::as_ptr(&self.memory) };
         let unkept = match remains {
             Remains::Header(home) => {
-                return memory.nurseries.keep_spares(home, &mut std::iter::once(self));
+                let mut header = std::iter::once(self);
+                drop(memory.nurseries.keep_spares(home, &mut header));
+                return;
             }
             Remains::ForNursery(last_work, len) => {
                 match memory.nurseries.keep(last_work, len, Dead::Whole(self)) {

@@ -85,7 +85,7 @@ impl Driver {
     pub(crate) fn in_cleanup<T>(&self, result: Result<T>) -> Option<T> {
         if let Err(error) = &result {
             self.cleanup_errors.increment();
-            tracing::warn!(%error, "cleanup/error");
+            crate::log::cleanup_error(error);
         }
         result.ok()
     }

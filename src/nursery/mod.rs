@@ -120,10 +120,10 @@ impl<D, S> Nurseries<D, S> {
         spare.map_or(Offer::Nothing, Offer::Spare)
     }
 
-    /// Keeps a block in the nursery of the stamp's lane, or hands it back. After keeping it, the
-    /// call touches nothing but the lock that it is releasing.
+    /// Keeps a block in the nursery of the stamp's lane, or hands it back. The nursery stays locked,
+    /// and so open, until the result drops.
     #[inline]
-    pub(crate) fn keep(&self, last_work: Stamp, len: usize, dead: D) -> Result<(), D> {
+    pub(crate) fn keep(&self, last_work: Stamp, len: usize, dead: D) -> Result<impl Sized, D> {
         let lane = last_work.lane();
         let mut nursery = self.of(lane).lock();
         if !nursery.open || len > self.limit {
@@ -142,18 +142,24 @@ impl<D, S> Nurseries<D, S> {
         {
             self.post(oldest);
         }
-        Ok(())
+        Ok(nursery)
     }
 
     pub(crate) fn take_spare(&self, lane: Lane) -> Option<S> {
         self.of(lane).lock().spares.pop()
     }
 
-    /// Moves spare headers into a lane's nursery, as far as it has room.
-    pub(crate) fn keep_spares(&self, lane: Lane, spares: &mut impl Iterator<Item = S>) {
+    /// Moves spare headers into a lane's nursery, as far as it has room. The nursery stays locked
+    /// until the result drops.
+    pub(crate) fn keep_spares<'a>(
+        &'a self,
+        lane: Lane,
+        spares: &mut dyn Iterator<Item = S>,
+    ) -> impl Sized + use<'a, D, S> {
         let mut nursery = self.of(lane).lock();
         let room = if nursery.open { MOST_SPARES - nursery.spares.len() } else { 0 };
         nursery.spares.extend(spares.take(room));
+        nursery
     }
 
     /// Sends a block towards the free space.

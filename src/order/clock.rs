@@ -127,8 +127,15 @@ impl Clock {
         if let Some(Source::Owned(stream)) = events.source {
             driver.call(|device| device.destroy_stream(stream))?;
         }
-        let _dropped_after_the_lock = events.source.take();
+        let source = events.source.take();
         drop(events);
+        if let Some(adopted @ Source::Adopted { .. }) = source {
+            // cudarc's drop switches the thread's context, which leaving a call switches back.
+            driver.release(|_| {
+                drop(adopted);
+                Ok(())
+            });
+        }
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::array::{Holder, Memory, State, Storage};
-use crate::space::Occupant;
+use crate::space::{Occupant, Pages};
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,4 +44,42 @@ pub(super) fn use_of(memory: &Memory, occupant: &Occupant) -> Use {
         }
     };
     with_holder(memory, occupant, classify).unwrap_or(Use::ChangingHands)
+}
+
+/// The bytes of each use.
+#[derive(Default)]
+pub(super) struct Census {
+    pub(super) guarded_here: usize,
+    pub(super) guarded_elsewhere: usize,
+    pub(super) pinned: usize,
+    pub(super) idle: usize,
+    pub(super) changing_hands: usize,
+    /// The pages that guarded and pinned blocks touch.
+    pub(super) held_pages: usize,
+}
+
+impl Census {
+    pub(super) fn take(memory: &Memory, pages: &Pages) -> Self {
+        let (mut census, mut counted_to) = (Self::default(), 0);
+        for occupant in pages.space.occupants() {
+            let usage = use_of(memory, &occupant);
+            *match usage {
+                Use::GuardedHere => &mut census.guarded_here,
+                Use::GuardedElsewhere => &mut census.guarded_elsewhere,
+                Use::Pinned => &mut census.pinned,
+                Use::Idle => &mut census.idle,
+                Use::ChangingHands => &mut census.changing_hands,
+            } += occupant.len;
+            if !matches!(usage, Use::Idle | Use::ChangingHands) {
+                let touched = pages.space.touched_pages(occupant.span, pages.limits.page);
+                census.held_pages += touched.end - touched.start.max(counted_to);
+                counted_to = touched.end;
+            }
+        }
+        census
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.guarded_here + self.guarded_elsewhere + self.pinned
+    }
 }

@@ -11,6 +11,7 @@ use super::Ladder;
 use super::census::{Use, use_of, with_holder};
 use crate::array::Pool;
 use crate::error::{OutOfMemory, Result};
+use crate::log::event;
 use crate::space::{Cursor, Occupant, SpanId};
 
 /// Choosing a window visits every free span. So with very many, a window makes room for one more
@@ -33,14 +34,14 @@ impl Ladder {
         // A slide stops if another thread guards one of its arrays meanwhile.
         if let Some(window) = self.cheapest_window(pool, len) {
             let moved = self.slide(pool, &window)?;
-            tracing::debug!(bytes = moved, blocks = window.len(), "compact");
+            event!(DEBUG, "compact", bytes = moved, blocks = window.len());
             report.moved += moved;
             if let Some(span) = pool.pages.space.fits(len).next() {
                 return Ok(Some(span));
             }
         }
         let span = pool.pages.remap(len, order)?;
-        Ok(span.inspect(|_| tracing::debug!(bytes = len, "compact/remap")))
+        Ok(span.inspect(|_| event!(DEBUG, "compact/remap", bytes = len)))
     }
 
     /// The blocks of the window that moves the fewest bytes, in address order.
@@ -139,7 +140,7 @@ impl Ladder {
                 break;
             }
         }
-        tracing::debug!(bytes = moved, "compact/all");
+        event!(DEBUG, "compact/all", bytes = moved);
         Ok(moved)
     }
 }

@@ -1,14 +1,17 @@
 //! Eviction: sending the least recently used arrays to the host.
 //!
-//! Using an array only stamps it. The stamps are sorted when victims are first needed, and the
-//! list is then used up over many evictions: an array whose stamp has changed since is newer than
-//! all that are left, and is passed over.
+//! Using an array only stamps it. When victims are first needed, all resident arrays go into a heap
+//! by their stamps, and it then serves many evictions: an array whose stamp has changed goes back
+//! in, and arrays that have been given blocks since are added. It is built again once as many have
+//! been added as it began with, and before any request gives up.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::mem;
 
 use super::Ladder;
 use super::census::with_holder;
-use crate::array::{HostCopy, Pool};
+use crate::array::{Holder, HostCopy, Memory, Pool};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::space::Owner;
 
@@ -16,44 +19,54 @@ use crate::space::Owner;
 /// So unless the request fits at once, up to this share of the budget more is evicted.
 const SURPLUS_DIVISOR: usize = 64;
 
-/// Arrays with their recency when sorted, the oldest last.
+/// Arrays with their recency when they were entered, the oldest first.
 #[derive(Default)]
-pub(super) struct Victims(Vec<(u64, Owner)>);
+pub(super) struct Victims(BinaryHeap<Reverse<(u64, Owner)>>);
+
+impl Victims {
+    fn add(&mut self, memory: &Memory, owners: impl IntoIterator<Item = Owner>) {
+        let entry = |owner| Some(Reverse((memory.table.get(owner)?.recency(), owner)));
+        self.0.extend(owners.into_iter().filter_map(entry));
+    }
+}
 
 /// One request's progress through the victims.
+#[derive(Default)]
 pub(super) struct Eviction {
-    len: usize,
     rounds: u32,
-    sorted: bool,
+    begun: bool,
+    rebuilt: bool,
     dropped_clean_copies: bool,
+    /// Arrays for which there was no room to spill.
+    passed_over: Vec<Owner>,
 }
 
 impl Eviction {
-    pub(super) fn new(len: usize) -> Self {
-        Self { len, rounds: 0, sorted: false, dropped_clean_copies: false }
+    pub(super) fn has_begun(&self) -> bool {
+        self.begun
     }
 }
 
 impl Ladder {
-    /// Evicts until the request fits or, counting what is `available`, is worth compacting for.
-    /// Each further round evicts more. Returns whether anything was evicted.
+    /// Evicts until `len` fits or, counting what is `available`, is worth compacting for. Each
+    /// further round evicts more. Returns whether anything was evicted.
     pub(super) fn evict(
         &self,
         pool: &mut Pool,
         eviction: &mut Eviction,
-        available: usize,
+        (len, available): (usize, usize),
         report: &mut OutOfMemory,
     ) -> Result<bool> {
-        let surplus = eviction.len.min(pool.pages.limits.budget / SURPLUS_DIVISOR).max(1);
+        let surplus = len.min(pool.pages.limits.budget / SURPLUS_DIVISOR).max(1);
         let surplus = surplus.saturating_mul(2usize.saturating_pow(eviction.rounds));
-        let wanted = eviction.len.saturating_sub(available).saturating_add(surplus);
+        let wanted = len.saturating_sub(available).saturating_add(surplus);
         eviction.rounds += 1;
         let mut evicted = 0;
         while evicted < wanted
-            && let Some((len, free_span)) = self.evict_oldest(pool, eviction, report)?
+            && let Some((block_len, free_span)) = self.evict_oldest(pool, eviction, report)?
         {
-            evicted += len;
-            if free_span >= eviction.len {
+            evicted += block_len;
+            if free_span >= len {
                 break;
             }
         }
@@ -71,21 +84,26 @@ impl Ladder {
     ) -> Result<Option<(usize, usize)>> {
         let memory = &*self.memory;
         let mut victims = self.victims.lock();
+        if !mem::replace(&mut eviction.begun, true) {
+            match pool.newcomers.take() {
+                Some(newcomers) => victims.add(memory, newcomers),
+                None => victims.0.clear(),
+            }
+        }
         loop {
-            let Some((recency, owner)) = victims.0.pop() else {
-                if std::mem::replace(&mut eviction.sorted, true) {
-                    return Ok(None);
+            let Some(Reverse((recency, owner))) = victims.0.pop() else {
+                if self.refill(pool, &mut victims, eviction) {
+                    continue;
                 }
-                let owners = pool.pages.space.occupants().map(|occupant| occupant.owner);
-                victims
-                    .0
-                    .extend(owners.filter_map(|at| Some((memory.table.get(at)?.recency(), at))));
-                victims.0.sort_unstable_by_key(|&victim| Reverse(victim));
-                continue;
+                return Ok(None);
             };
             let Some(storage) = memory.table.get(owner) else { continue };
             let mut state = storage.lock();
-            if storage.handles() == 0 || storage.recency() != recency && !eviction.sorted {
+            if storage.handles() == 0 || state.block.is_none() {
+                continue;
+            }
+            if storage.recency() != recency && !eviction.rebuilt {
+                victims.0.push(Reverse((storage.recency(), owner)));
                 continue;
             }
             match state.evict(memory) {
@@ -93,30 +111,43 @@ impl Ladder {
                     let len = fenced.block.len;
                     return Ok(Some((len, pool.pages.space.release(fenced, &memory.order))));
                 }
-                Ok(None) => {}
-                Err(Error::OutOfHostMemory { .. }) if !eviction.dropped_clean_copies => {
-                    drop(state);
-                    eviction.dropped_clean_copies = true;
-                    self.drop_clean_copies(pool);
-                    victims.0.push((recency, owner));
+                // A guard will soon end, but a pin may be there at every eviction.
+                Ok(None) if state.claims.iter().all(|c| matches!(c.holder, Holder::Guard(_))) => {
+                    pool.newcomers.add(owner);
                 }
+                Ok(None) => {}
                 // Arrays that need no copy can still go.
                 Err(error @ Error::OutOfHostMemory { .. }) => {
                     report.eviction_stopped.get_or_insert_with(|| error.to_string());
+                    eviction.passed_over.push(owner);
+                    pool.newcomers.add(owner);
                 }
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// Makes room for spills by dropping those of arrays that are resident again.
-    fn drop_clean_copies(&self, pool: &Pool) {
+    /// Finds more victims once the heap is empty. Returns false when there is nothing left to try.
+    fn refill(&self, pool: &mut Pool, victims: &mut Victims, eviction: &mut Eviction) -> bool {
+        let memory = &*self.memory;
+        if !mem::replace(&mut eviction.rebuilt, true) {
+            victims.add(memory, pool.pages.space.occupants().map(|occupant| occupant.owner));
+            pool.newcomers.restart(victims.0.len());
+            return true;
+        }
+        if eviction.passed_over.is_empty() || mem::replace(&mut eviction.dropped_clean_copies, true)
+        {
+            return false;
+        }
+        // The clean arrays that are left are held, so their copies can make room for spills.
         for occupant in pool.pages.space.occupants() {
-            with_holder(&self.memory, &occupant, |_, state| {
+            with_holder(memory, &occupant, |_, state| {
                 if !state.unloaded && matches!(state.host, Some(HostCopy::Spill(_))) {
-                    state.drop_host_copy(&self.memory);
+                    state.drop_host_copy(memory);
                 }
             });
         }
+        victims.add(memory, eviction.passed_over.drain(..));
+        true
     }
 }

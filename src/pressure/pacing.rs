@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use gpugc_collector::Depth;
 
 use super::{Climb, Ladder};
+use crate::log::event;
 use crate::sync::sleep;
 
 /// The fewest bytes between paced collections, unless a quarter of the budget is less.
@@ -108,8 +109,8 @@ impl Ladder {
         let bytes = before.saturating_sub(survived);
         self.pacer.lock().note(depth, start, bytes, survived, allocated);
         match depth {
-            Depth::Young => tracing::debug!(objects, bytes, "gc/young"),
-            Depth::Full => tracing::debug!(objects, bytes, "gc/full"),
+            Depth::Young => event!(DEBUG, "gc/young", objects = objects, bytes = bytes),
+            Depth::Full => event!(DEBUG, "gc/full", objects = objects, bytes = bytes),
         }
         climb.report.collected += bytes;
         Yield { objects, bytes }

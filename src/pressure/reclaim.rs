@@ -2,11 +2,12 @@
 
 use gpugc_collector::Depth;
 
-use super::census::{Use, use_of};
+use super::census::Census;
 use super::evict::Eviction;
 use super::{Climb, Ladder};
 use crate::array::{Memory, Pool};
 use crate::error::{Error, Result};
+use crate::log::event;
 use crate::size::Bytes;
 
 /// What [`Runtime::perform_gc`](crate::Runtime::perform_gc) or
@@ -32,7 +33,7 @@ pub(super) fn purge(memory: &Memory) -> Result<usize> {
     let mut pool = memory.pool();
     pool.drain_all(memory);
     let returned = pool.pages.trim(usize::MAX, &memory.order)?;
-    tracing::debug!(bytes = returned, "purge");
+    event!(DEBUG, "purge", bytes = returned);
     Ok(returned)
 }
 
@@ -60,14 +61,14 @@ impl Ladder {
         drop((bypass, pool));
         memory.staging.trim(order)?;
         memory.spills.trim(order)?;
-        tracing::debug!(bytes = returned_bytes, "purge");
+        event!(DEBUG, "purge", bytes = returned_bytes);
         let (freed_objects, collected_bytes) = (collected.objects, collected.bytes);
         Ok(GcReport { freed_objects, collected_bytes, moved_bytes, evicted_bytes, returned_bytes })
     }
 
     /// Returns the bytes evicted.
     fn evict_down_to(&self, pool: &mut Pool, used: usize, climb: &mut Climb) -> Result<usize> {
-        let (mut eviction, mut evicted) = (Eviction::new(0), 0);
+        let (mut eviction, mut evicted) = (Eviction::default(), 0);
         while pool.pages.space.used_bytes() > used
             && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut climb.report)?
         {
@@ -102,10 +103,10 @@ impl Ladder {
     fn shrink(&self, pool: &mut Pool, allowed: usize, climb: &mut Climb) -> Result<bool> {
         let memory = &*self.memory;
         pool.drain_all(memory);
-        let stays = |block: &_| !self.policy.evict || use_of(memory, block) != Use::Idle;
-        let staying: usize =
-            pool.pages.space.occupants().filter(stays).map(|block| block.len).sum();
-        if staying > allowed {
+        let census = Census::take(memory, &pool.pages);
+        if census.held_pages > allowed
+            || !self.policy.evict && census.held() + census.idle > allowed
+        {
             return Ok(false);
         }
         let trim = |pool: &mut Pool| {

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::census::{Use, use_of};
+use super::census::Census;
 use super::evict::Eviction;
 use super::{Climb, Ladder};
 use crate::array::{Pool, Request};
 use crate::error::{Error, OutOfMemory, Result};
+use crate::log::event;
 use crate::nursery::Offer;
 use crate::order::Poller;
 use crate::space::{Fenced, SpanId};
@@ -15,6 +16,10 @@ use crate::sync::sleep;
 /// Past this many dead bytes that other streams are still using, a request waits for them on the
 /// device rather than grow. The nursery limit lowers it.
 const MOST_BUSY_BYTES: usize = 1 << 30;
+/// It takes many threads to fill the budget with guards of less than this share of it.
+const LARGE_GUARD_DIVISOR: usize = 64;
+/// Eviction in vain moves less than the request, so only requests of this share are checked first.
+const LARGE_REQUEST_DIVISOR: usize = 8;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
@@ -30,7 +35,8 @@ impl Ladder {
             let report = OutOfMemory { requested, budget, reserved, ..OutOfMemory::default() };
             return Err(Error::OutOfMemory(Box::new(report)));
         }
-        if request.for_guard && pool.pages.space.used_bytes() + request.len > budget / 2 {
+        let large = request.len >= budget / LARGE_GUARD_DIVISOR;
+        if request.for_guard && large && pool.pages.space.used_bytes() + request.len > budget / 2 {
             // Several threads could now each take a first guard and leave no room for a second.
             drop(pool);
             request.patience.queue();
@@ -110,8 +116,8 @@ impl Ladder {
         let may_evict = self.policy.evict && (climb.asked.is_some() || self.pacer.lock().evicting);
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
-        let mut eviction = Eviction::new(request.len);
-        let mut packed = false;
+        let (mut eviction, mut packed) = (Eviction::default(), false);
+        climb.report.eviction_stopped = (!self.policy.evict).then(|| "eviction is off".into());
         loop {
             if let Some(found) = self.borrow_or_grow(&mut pool, request)? {
                 return Ok(Some(found));
@@ -122,7 +128,21 @@ impl Ladder {
             {
                 return Ok(Some(take(&mut pool, span, request, "malloc/compacted")));
             }
-            if may_evict && self.evict(&mut pool, &mut eviction, available, &mut climb.report)? {
+            let capacity = pool.pages.space.used_bytes() + available;
+            if may_evict && !eviction.has_begun() && request.len >= capacity / LARGE_REQUEST_DIVISOR
+            {
+                let census = Census::take(memory, &pool.pages);
+                // The request may share a page with a held block at each end.
+                let held =
+                    census.held().max(census.held_pages.saturating_sub(2 * pool.pages.limits.page));
+                let held = if pool.pages.limits.virtual_memory { held } else { census.held() };
+                if held + request.len > capacity {
+                    climb.report.eviction_stopped = Some("more would not make room".into());
+                    return self.explain(&census, &pool, request, climb).map(|()| None);
+                }
+            }
+            let sizes = (request.len, available);
+            if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut climb.report)? {
                 continue;
             }
             if available < request.len || std::mem::replace(&mut packed, true) {
@@ -130,32 +150,26 @@ impl Ladder {
             }
             climb.report.moved += self.pack(&mut pool)?;
         }
-        self.take_census(&mut pool, request, climb)?;
-        Ok(None)
+        self.explain(&Census::take(memory, &pool.pages), &pool, request, climb).map(|()| None)
     }
 
-    fn take_census(&self, pool: &mut Pool, request: &Request, climb: &mut Climb) -> Result<()> {
+    fn explain(
+        &self,
+        census: &Census,
+        pool: &Pool,
+        request: &Request,
+        climb: &mut Climb,
+    ) -> Result<()> {
         let (pages, report) = (&pool.pages, &mut climb.report);
-        let [mut here, mut elsewhere, mut pinned, mut idle, mut changing] = [0; 5];
-        for occupant in pages.space.occupants() {
-            *match use_of(&self.memory, &occupant) {
-                Use::GuardedHere => &mut here,
-                Use::GuardedElsewhere => &mut elsewhere,
-                Use::Pinned => &mut pinned,
-                Use::Idle => &mut idle,
-                Use::ChangingHands => &mut changing,
-            } += occupant.len;
-        }
+        let Census { guarded_here, guarded_elsewhere, pinned, idle, changing_hands, .. } = *census;
         (report.requested, report.budget) = (request.len, pages.limits.usable_budget());
-        (report.guarded_here, report.guarded_elsewhere) = (here, elsewhere);
+        (report.guarded_here, report.guarded_elsewhere) = (guarded_here, guarded_elsewhere);
         (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
         report.device_full = pages.room_in_budget() > pages.room(&self.memory.order)?
             || pages.room_in_budget() >= request.len;
-        if !self.policy.evict && idle > 0 {
-            report.eviction_stopped = Some("eviction is off".into());
-        }
+        report.eviction_stopped.take_if(|_| idle == 0);
         // An idle array that eviction left behind without a reason was guarded a moment ago.
-        climb.unsettled = changing > 0 || idle > 0 && report.eviction_stopped.is_none();
+        climb.unsettled = changing_hands > 0 || idle > 0 && report.eviction_stopped.is_none();
         Ok(())
     }
 
@@ -191,7 +205,7 @@ impl Ladder {
 }
 
 fn take(pool: &mut Pool, span: SpanId, request: &Request, label: &'static str) -> Fenced {
-    tracing::trace!(bytes = request.len, "{label}");
+    event!(TRACE, label, bytes = request.len);
     if let Some(turn) = &request.patience.turn {
         turn.renew();
     }

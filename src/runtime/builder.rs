@@ -25,6 +25,9 @@ const LARGEST_DEFAULT_PAGE: usize = 32 << 20;
 const LARGEST_PAGE: usize = 1 << 30;
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(2);
 
+/// A device, its kind, and why that is not CUDA if `Auto` fell back.
+type Opened = (Box<dyn Device>, Backend, Option<Arc<str>>);
+
 /// Where arrays live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -201,8 +204,7 @@ impl Builder {
         Ok(Runtime { ladder: Arc::new(Ladder::new(memory, policy, idle_trim)), backend, fallback })
     }
 
-    /// The device, its kind, and why that is not CUDA if `Auto` fell back.
-    fn open(&self) -> Result<(Box<dyn Device>, Backend, Option<Arc<str>>)> {
+    fn open(&self) -> Result<Opened> {
         let cuda = || match &self.context {
             Some(context) => CudaDevice::adopt(Arc::clone(context)),
             None => CudaDevice::open(self.device),

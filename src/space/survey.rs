@@ -116,9 +116,20 @@ impl Space {
         self.address(span)..self.address(span) + self.span(span).len
     }
 
-    /// The whole pages within `range`, which lies in one region. Pages count from its start.
+    /// The pages that a span touches.
+    pub(crate) fn touched_pages(&self, span: SpanId, page: usize) -> Range<Address> {
+        let (range, base) = (self.range(span), self.base(self.address(span)));
+        base + (range.start - base) / page * page..base + (range.end - base).next_multiple_of(page)
+    }
+
+    /// The start of the region that holds an address, from which its pages count.
+    fn base(&self, address: Address) -> Address {
+        self.regions.range(..=address).next_back().map_or(0, |(&base, _)| base)
+    }
+
+    /// The whole pages within `range`, which lies in one region.
     pub(super) fn whole_pages(&self, range: Range<Address>, page: usize) -> Range<Address> {
-        let base = self.regions.range(..=range.start).next_back().map_or(0, |(&base, _)| base);
+        let base = self.base(range.start);
         let start = base + (range.start - base).next_multiple_of(page);
         start..start.max(base + (range.end - base) / page * page)
     }

@@ -12,6 +12,8 @@ cases! {
     a_partial_write_after_eviction_keeps_the_rest,
     a_steady_sweep_asks_the_driver_for_nothing_and_does_not_wait,
     past_the_spill_limit_comes_an_error_and_every_array_is_intact,
+    clean_arrays_go_when_there_is_no_room_to_spill,
+    a_hopeless_request_or_budget_evicts_nothing,
     hints_move_an_array_ahead_of_need,
     the_budget_changes_or_stays_as_it_was,
     release_all_leaves_only_what_is_held,
@@ -102,6 +104,35 @@ fn past_the_spill_limit_comes_an_error_and_every_array_is_intact(backend: Backen
     drop(held);
     (0..).zip(&arrays).for_each(|(seed, array)| rig.check(array, seed, &stream));
     assert_eq!(rig.rt.stats().spilled_bytes, 4 * MIB);
+}
+
+fn clean_arrays_go_when_there_is_no_room_to_spill(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.budget(14 * MIB).spill_limit(8 * MIB));
+    let stream = rig.stream();
+    let arrays =
+        [(0, 6), (1, 4), (2, 4)].map(|(seed, size)| rig.filled(mib(size), seed, &stream).unwrap());
+    for clean in &arrays[1..] {
+        assert!(clean.evict().unwrap());
+        drop(clean.read(&stream).unwrap());
+    }
+    let _new = rig.filled(mib(8), 3, &stream).unwrap();
+    assert_eq!(arrays.each_ref().map(|array| array.is_resident()), [true, false, false]);
+    (0..).zip(&arrays).for_each(|(seed, array)| rig.check(array, seed, &stream));
+}
+
+fn a_hopeless_request_or_budget_evicts_nothing(backend: Backend) {
+    let rig = Rig::with_budget(backend, 20 * MIB);
+    let stream = rig.stream();
+    let pin_a_page = |_| {
+        (
+            rig.filled(64, 0, &stream).unwrap().pin(&stream).unwrap(),
+            rig.filled(mib(2) - 64, 1, &stream).unwrap(),
+        )
+    };
+    let _pages: Vec<_> = (0..10).map(pin_a_page).collect();
+    assert!(matches!(rig.rt.alloc::<u32>(mib(8), &stream), Err(Error::OutOfMemory(_))));
+    assert!(rig.rt.set_budget(8 * MIB).is_err());
+    assert_eq!(rig.rt.stats().evicted_bytes, 0);
 }
 
 fn hints_move_an_array_ahead_of_need(backend: Backend) {

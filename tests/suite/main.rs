@@ -24,8 +24,10 @@ mod compaction;
 mod cudarc;
 mod eviction;
 mod lifetimes;
+mod logging;
 mod ordering;
 mod process;
+mod readme;
 mod reuse;
 #[path = "../support/mod.rs"]
 mod support;

@@ -172,7 +172,7 @@ impl Rig {
         assert_eq!(to.len(), from.len());
         let len = to.len() as u64;
         match self.rt.backend() {
-            Backend::Host => to.host().and_then(|to| Ok(mix(to, from.host()?))),
+            Backend::Host => to.host().and_then(|to| from.host().map(|from| mix(to, from))),
             Backend::Sim => (stream.simulate().input(from).output(to))
                 .run(|from, to| mix(cast_slice_mut(to[0]), cast_slice(from[0]))),
             _ => {

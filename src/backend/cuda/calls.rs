@@ -46,7 +46,7 @@ fn beside_captures<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
 
 fn log(cleanup: Result<()>) {
     if let Err(error) = cleanup {
-        tracing::warn!(%error, "cleanup/error");
+        crate::log::cleanup_error(&error);
     }
 }
 
@@ -140,8 +140,8 @@ unsafe impl Device for CudaDevice {
     fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let last_handle = self.streams.lock().remove(&stream);
         drop(last_handle);
-        // cudarc leaves a drop's error in the context, to fail whichever call comes next.
-        self.context.check_err().map_err(|e| error("cuStreamDestroy", e))
+        // The handle is gone whatever the driver said; cudarc keeps any error for its next call.
+        Ok(())
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {

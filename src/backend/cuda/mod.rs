@@ -67,7 +67,7 @@ impl Drop for CudaDevice {
         let previous = make_current(&self.context);
         // SAFETY: the runtime has waited for its streams, and makes no more calls.
         if let Err(error) = previous.clone().and_then(|_| unsafe { self.slide.unload() }) {
-            tracing::warn!(%error, "cleanup/error");
+            crate::log::cleanup_error(&error);
         }
         self.streams.get_mut().clear();
         // SAFETY: this is the field's only drop, and its last use. It is dropped by hand because
@@ -159,7 +159,7 @@ fn restore(previous: Previous) {
         // SAFETY: the context was current on this thread a moment ago.
         let status = unsafe { sys::cuCtxSetCurrent(ptr::with_exposed_provenance_mut(previous.0)) };
         if let Err(error) = check("cuCtxSetCurrent", status) {
-            tracing::warn!(%error, "cleanup/error");
+            crate::log::cleanup_error(&error);
         }
     }
 }

@@ -41,7 +41,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is a whole mapping, and a region is dropped only once no work can run on it.
         if let Err(error) = unsafe { os::release(self.0, self.1) } {
-            tracing::warn!(%error, "cleanup/error");
+            crate::log::cleanup_error(&error);
         }
     }
 }

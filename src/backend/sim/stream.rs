@@ -110,7 +110,7 @@ impl Drop for Owner {
         }
         let destroy = |gpu: &mut Gpu| gpu.streams.destroy_stream(self.raw, true);
         if let Err(error) = self.simulator.direct(self.ordinal, Call::DestroyStream, destroy) {
-            tracing::warn!(%error, "cleanup/error");
+            crate::log::cleanup_error(&error);
         }
     }
 }

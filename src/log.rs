@@ -1,0 +1,68 @@
+//! `tracing` events that wait until the thread holds no runtime lock.
+//!
+//! A subscriber is user code: it may call back in, or wait for a lock of its own such as Python's.
+
+use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
+
+use crate::sync::thread_local;
+
+/// Set in the count of locks while events are waiting.
+const WAITING: u32 = 1 << 31;
+
+thread_local! {
+    static LOCKS: Cell<u32> = const { Cell::new(0) };
+    static EVENTS: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Logs a label with owned values: `event!(DEBUG, "evict", bytes = len)`.
+macro_rules! event {
+    ($level:ident, $label:expr $(, $name:ident = $value:expr)*) => {
+        if tracing::Level::$level <= tracing::level_filters::LevelFilter::current() {
+            let (label, $($name,)*) = ($label, $($value,)*);
+            $crate::log::emit(move || tracing::event!(tracing::Level::$level, $($name,)* "{label}"));
+        }
+    };
+}
+pub(crate) use event;
+
+/// Logs an error that there is no caller to return to.
+pub(crate) fn cleanup_error(error: &crate::Error) {
+    event!(WARN, "cleanup/error", error = error.to_string());
+}
+
+pub(crate) fn emit(event: impl FnOnce() + 'static) {
+    if LOCKS.with(Cell::get) == 0 {
+        return event();
+    }
+    // A thread that is exiting has nowhere to keep the event.
+    if EVENTS.try_with(|events| events.borrow_mut().push(Box::new(event))).is_ok() {
+        LOCKS.with(|locks| locks.set(locks.get() | WAITING));
+    }
+}
+
+/// Holds back this thread's events.
+pub(crate) struct Hush(PhantomData<*const ()>);
+
+impl Hush {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        LOCKS.with(|locks| locks.set(locks.get() + 1));
+        Self(PhantomData)
+    }
+}
+
+impl Drop for Hush {
+    #[inline]
+    fn drop(&mut self) {
+        if LOCKS.with(|locks| locks.replace(locks.get() - 1)) == WAITING + 1 {
+            flush();
+        }
+    }
+}
+
+#[cold]
+fn flush() {
+    LOCKS.with(|locks| locks.set(0));
+    EVENTS.try_with(RefCell::take).into_iter().flatten().for_each(|event| event());
+}

@@ -1,0 +1,176 @@
+//! Every interleaving of two or three threads on one array, on the simulator, which also checks the
+//! order of their device work. `scripts/loom` runs these.
+
+use loom::thread;
+
+use crate::sim::{Simulator, Usage};
+use crate::{Array, Error, Runtime, Stream};
+
+const PAGE: usize = 16 << 10;
+const STACK: usize = 1 << 18;
+
+#[derive(Clone)]
+struct World {
+    rt: Runtime,
+    streams: [Stream; 2],
+}
+
+impl World {
+    fn filled(&self, len: usize, byte: u8, stream: usize) -> Array<u8> {
+        let array = self.rt.alloc(len, &self.streams[stream]).unwrap();
+        self.fill(&array, byte, stream).unwrap();
+        array
+    }
+
+    fn fill(&self, array: &Array<u8>, byte: u8, stream: usize) -> Result<(), Error> {
+        let stream = &self.streams[stream];
+        stream.simulate().output(&mut array.write(stream)?).run(move |_, to| to[0].fill(byte))
+    }
+
+    fn check(&self, array: &Array<u8>, byte: u8) {
+        assert!(array.to_vec(&self.streams[0]).unwrap().iter().all(|&seen| seen == byte));
+    }
+
+    fn spawn<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> R + Send + 'static,
+    ) -> thread::JoinHandle<R> {
+        let world = self.clone();
+        thread::Builder::new().stack_size(STACK).spawn(move || work(world)).unwrap()
+    }
+}
+
+/// Explores `case` under a budget of `pages`, and checks that everything comes back.
+fn model(pages: usize, case: fn(&World)) {
+    let mut explorer = loom::model::Builder::new();
+    explorer.preemption_bound.get_or_insert(3);
+    explorer.max_branches = 20_000;
+    let run = move || {
+        let simulator = Simulator::builder().granularity(PAGE).build().unwrap();
+        let builder = Runtime::builder().environment(false).simulator(&simulator);
+        let rt =
+            builder.budget(pages * PAGE).spill_limit(4 * PAGE).patience(std::time::Duration::MAX);
+        let rt = rt.build().unwrap();
+        let world = World { streams: [(); 2].map(|()| rt.stream().unwrap()), rt };
+        case(&world);
+        assert_eq!(world.rt.stats().live_bytes, 0);
+        drop(world);
+        assert_eq!((simulator.violation(), simulator.usage(0)), (None, Usage::default()));
+    };
+    // The first thread's own stack is too small.
+    explorer.check(move || {
+        thread::Builder::new().stack_size(STACK).spawn(run).unwrap().join().unwrap()
+    });
+}
+
+#[test]
+fn drop_against_allocate() {
+    model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let dropper = world.spawn(move |_| drop(array));
+        world.check(&world.filled(PAGE, 2, 1), 2);
+        dropper.join().unwrap();
+    });
+}
+
+#[test]
+fn drop_against_allocate_on_the_same_stream() {
+    model(2, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let other = world.spawn(move |world| {
+            drop(array);
+            world.filled(PAGE, 3, 0)
+        });
+        let own = world.filled(PAGE, 2, 0);
+        world.check(&other.join().unwrap(), 3);
+        world.check(&own, 2);
+    });
+}
+
+#[test]
+fn drop_against_purge() {
+    model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let dropper = world.spawn(move |_| drop(array));
+        let first = world.rt.purge_nursery().unwrap();
+        dropper.join().unwrap();
+        assert_eq!(first + world.rt.purge_nursery().unwrap(), PAGE);
+    });
+}
+
+#[test]
+fn drop_against_weak_upgrade() {
+    model(2, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let weak = array.downgrade();
+        let reuser = world.spawn(move |world| {
+            drop(array);
+            world.filled(PAGE, 2, 0)
+        });
+        let upgraded = weak.upgrade();
+        world.check(&reuser.join().unwrap(), 2);
+        upgraded.inspect(|array| world.check(array, 1));
+    });
+}
+
+#[test]
+fn the_last_handles_against_the_last_guard() {
+    model(2, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let guard = array.read(&world.streams[0]).unwrap();
+        let droppers = [array.clone(), array].map(|array| world.spawn(move |_| drop(array)));
+        drop(guard);
+        droppers.into_iter().for_each(|dropper| dropper.join().unwrap());
+        assert_eq!(world.rt.stats().nursery_bytes, PAGE);
+    });
+}
+
+#[test]
+fn drop_against_the_end_of_its_stream() {
+    model(1, |world| {
+        let stream = world.rt.stream().unwrap();
+        let array = world.rt.zeros::<u8>(PAGE, &stream).unwrap();
+        let dropper = world.spawn(move |_| drop(array));
+        drop(stream);
+        dropper.join().unwrap();
+        world.check(&world.filled(PAGE, 2, 0), 2);
+    });
+}
+
+#[test]
+fn a_guard_against_a_move() {
+    model(2, |world| {
+        let [gap, array] = [0, 1].map(|byte| world.filled(PAGE * 3 / 4, byte, 0));
+        drop(gap);
+        let mover = world.spawn(|world| world.rt.perform_gc().unwrap());
+        world.fill(&array, 2, 1).unwrap();
+        mover.join().unwrap();
+        world.check(&array, 2);
+    });
+}
+
+#[test]
+fn a_guard_against_an_eviction() {
+    model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let evicter = world.spawn(|world| world.rt.release_all().unwrap());
+        world.fill(&array.slice(..1).unwrap(), 2, 1).unwrap();
+        evicter.join().unwrap();
+        world.check(&array.slice(..1).unwrap(), 2);
+        world.check(&array.slice(1..).unwrap(), 1);
+    });
+}
+
+#[test]
+fn a_guard_against_unsafe_free() {
+    model(2, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let same = array.clone();
+        let reuser = world.spawn(move |world| {
+            same.unsafe_free();
+            world.filled(PAGE, 3, 0)
+        });
+        assert!(matches!(world.fill(&array, 2, 1), Ok(()) | Err(Error::Freed)));
+        world.check(&reuser.join().unwrap(), 3);
+    });
+}
