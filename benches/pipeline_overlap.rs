@@ -2,7 +2,8 @@
 //!
 //! It times upload, compute and download alone, then both copies at once, then the pipeline, which
 //! allocates and drops every array for each frame. The cases take turns within each repeat, so that
-//! a change in the machine's speed affects them alike.
+//! a change in the machine's speed affects them alike. The copies slow each other down on most
+//! links, so it also times a pipeline that repeats its filters until they are the slowest stage.
 
 #[path = "../examples/image_pipeline/generate.rs"]
 mod generate;
@@ -21,18 +22,20 @@ use self::stages::{Shape, Stages};
 const FRAMES: usize = 200;
 const REPEATS: usize = 5;
 const IN_FLIGHT: usize = 4;
-const TARGET: f64 = 1.15;
+const HEAVY_PASSES: usize = 6;
 const SHAPE: Shape = Shape::UHD;
 
 /// Queues one frame's work with the given pair of buffers, and returns a ticket for its end.
 type Case = fn(&mut Bench, usize) -> gpugc::Result<Ticket>;
 
-const CASES: [(&str, Case); 5] = [
+const CASES: [(&str, Case); 7] = [
     ("upload alone", Bench::upload),
-    ("compute alone", Bench::compute),
+    ("compute alone", Bench::compute::<1>),
     ("download alone", Bench::download),
     ("upload and download", Bench::both_copies),
-    ("pipeline", Bench::pipeline),
+    ("pipeline", Bench::pipeline::<1>),
+    ("heavy compute alone", Bench::compute::<HEAVY_PASSES>),
+    ("heavy pipeline", Bench::pipeline::<HEAVY_PASSES>),
 ];
 
 struct Bench {
@@ -66,8 +69,9 @@ impl Bench {
         self.input.upload(&mut self.decoded[slot], &self.up)
     }
 
-    fn compute(&mut self, _: usize) -> gpugc::Result<Ticket> {
-        self.stages.run(SHAPE, &self.input, &self.output, &self.work)?;
+    fn compute<const PASSES: usize>(&mut self, _: usize) -> gpugc::Result<Ticket> {
+        (0..PASSES)
+            .try_for_each(|_| self.stages.run(SHAPE, &self.input, &self.output, &self.work))?;
         self.work.ticket()
     }
 
@@ -80,11 +84,11 @@ impl Bench {
         self.download(slot)
     }
 
-    fn pipeline(&mut self, slot: usize) -> gpugc::Result<Ticket> {
+    fn pipeline<const PASSES: usize>(&mut self, slot: usize) -> gpugc::Result<Ticket> {
         let input = self.rt.alloc(SHAPE.bytes(), &self.up)?;
         input.upload(&mut self.decoded[slot], &self.up)?;
         let output = self.rt.alloc(SHAPE.bytes(), &self.work)?;
-        self.stages.run(SHAPE, &input, &output, &self.work)?;
+        (0..PASSES).try_for_each(|_| self.stages.run(SHAPE, &input, &output, &self.work))?;
         output.download(&mut self.results[slot], &self.down)
     }
 
@@ -131,10 +135,12 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
             times[REPEATS - 1]
         );
     }
-    let [upload, compute, download, both, pipeline] = times.map(|times| times[REPEATS / 2]);
+    let [upload, compute, download, both, pipeline, heavy_compute, heavy] =
+        times.map(|times| times[REPEATS / 2]);
     let (slowest, end) = (upload.max(compute).max(download), rt.stats());
-    println!("pipeline / slowest stage: {:.3} (target: at most {TARGET})", pipeline / slowest);
+    println!("pipeline / slowest stage: {:.3}", pipeline / slowest);
     println!("pipeline / upload and download: {:.3}", pipeline / both);
+    println!("heavy pipeline / slowest stage: {:.3}", heavy / slowest.max(heavy_compute));
     println!("peak reserved: {}", Bytes(end.peak_reserved_bytes));
     let late = end.driver_allocations - warm.driver_allocations;
     println!("driver allocations after warm-up: {late}");
