@@ -31,6 +31,20 @@ pub enum Error {
     #[error("the array was freed by unsafe_free or discard")]
     Freed,
 
+    /// The resource was destroyed on request.
+    #[error("the resource was destroyed")]
+    Destroyed,
+
+    /// As many resources of a kind are in use as its limit allows.
+    #[error("all {limit} resources of the kind {kind:?} are in use")]
+    #[non_exhaustive]
+    ResourceLimit {
+        /// The kind's name.
+        kind: Arc<str>,
+        /// Its limit.
+        limit: usize,
+    },
+
     /// The size in bytes does not fit in an `isize`.
     #[error("{len} elements of {element_size} bytes overflow the address space")]
     #[non_exhaustive]
@@ -152,6 +166,8 @@ pub struct OutOfMemory {
     pub guarded_elsewhere: usize,
     /// Held by pins and graphs.
     pub pinned: usize,
+    /// Charged for resources.
+    pub resources: usize,
     /// Held by live arrays that are not in use.
     pub idle: usize,
     /// Freed by collections.
@@ -191,6 +207,9 @@ impl fmt::Display for OutOfMemory {
         )?;
         if let Some(cause) = &self.eviction_stopped {
             write!(f, " ({cause})")?;
+        }
+        if self.resources > 0 {
+            write!(f, ". Resources take {} of the budget", Bytes(self.resources))?;
         }
         if !self.silent_threads.is_empty() {
             write!(f, ". These threads reached no safe point: {:?}", self.silent_threads)?;

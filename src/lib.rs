@@ -11,6 +11,8 @@
 //! | run kernels and libraries on it | [`ReadGuard`], [`WriteGuard`], [`Stream`] |
 //! | overlap transfers with kernels | [`Staging`] |
 //! | hold arrays in objects that form cycles | [`Heap`], [`Gc`], [`Runtime::attach`] |
+//! | use another language's collector | [`Runtime::attach_hook`] |
+//! | make room for libraries, and manage their handles | [`Runtime::retry`], [`ResourceKind`] |
 //! | test without a GPU | [`sim`] |
 //!
 //! ```
@@ -23,12 +25,15 @@ compile_error!("gpugc needs a 64-bit Unix system");
 mod array;
 mod backend;
 mod error;
+#[cfg(feature = "cufft")]
+pub mod fft;
 mod log;
 #[cfg(all(test, gpugc_loom))]
 mod loom_models;
 mod nursery;
 mod order;
 mod pressure;
+mod resource;
 mod runtime;
 mod size;
 mod space;
@@ -38,7 +43,8 @@ mod thread;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{
-    ByAddress, Closure, Collection, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap, unsize,
+    ByAddress, Closure, Collection, Depth, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap,
+    unsize,
 };
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};
@@ -48,7 +54,8 @@ pub use self::array::{
     Wants, WeakArray, WriteGuard, Writing,
 };
 pub use self::error::{Error, OutOfMemory, Result};
-pub use self::pressure::{Attached, GcReport};
+pub use self::pressure::{Attached, GcReport, Polled, Pressure};
+pub use self::resource::{Resource, ResourceGuard, ResourceKind};
 pub use self::runtime::{Backend, Builder, Runtime, Stats};
 pub use self::size::Bytes;
 

@@ -29,6 +29,13 @@ impl<T> Mutex<T> {
         Self(raw::Mutex::new(value))
     }
 
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        let value = self.0.get_mut();
+        #[cfg(gpugc_loom)]
+        let value = value.unwrap();
+        value
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         let guard = self.0.lock();

@@ -14,11 +14,12 @@ struct Local {
     id: Cell<ThreadId>,
     commitments: Cell<usize>,
     recency: Cell<u64>,
+    allocated: Cell<usize>,
 }
 
 thread_local! {
     static LOCAL: Local =
-        const { Local { id: Cell::new(0), commitments: Cell::new(0), recency: Cell::new(0) } };
+        const { Local { id: Cell::new(0), commitments: Cell::new(0), recency: Cell::new(0), allocated: Cell::new(0) } };
 }
 
 #[inline]
@@ -38,6 +39,16 @@ pub(crate) fn next_recency(floor: u64) -> u64 {
     LOCAL.with(|local| {
         local.recency.set(local.recency.get().max(floor) + 1);
         local.recency.get()
+    })
+}
+
+/// Counts `bytes`, and says whether this thread has now counted `enough` since it last said so.
+#[inline]
+pub(crate) fn has_allocated(bytes: usize, enough: usize) -> bool {
+    LOCAL.with(|local| {
+        let total = local.allocated.get().saturating_add(bytes);
+        local.allocated.set(if total < enough { total } else { 0 });
+        total >= enough
     })
 }
 

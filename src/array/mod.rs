@@ -42,8 +42,8 @@ pub use self::staging::{Staging, Ticket};
 pub(crate) use self::state::{Holder, HostCopy, State};
 use self::storage::Handle;
 pub(crate) use self::storage::Storage;
-pub(crate) use self::stream::NOT_CUDA;
 pub use self::stream::Stream;
+pub(crate) use self::stream::{NOT_CUDA, Visit};
 pub(crate) use self::supply::{Request, Supply};
 pub use self::together::{Reading, Wants, Writing};
 pub use self::weak::WeakArray;
@@ -224,6 +224,11 @@ impl<T: Pod> Array<T> {
         let access =
             if access == Access::Overwrite && !self.whole { Access::Write } else { access };
         Want { storage: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
+    }
+
+    #[cfg(feature = "cufft")]
+    pub(crate) fn byte_offset(&self) -> usize {
+        self.start
     }
 
     #[inline]

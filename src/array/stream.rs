@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,13 +16,14 @@ use super::supply::Supply;
 use crate::backend::RawStream;
 use crate::backend::cuda::CudaDevice;
 use crate::error::{Error, Result};
-use crate::order::{FOREIGN_CAPTURE, Lane, Order, Source, Stamp};
+use crate::order::{FOREIGN_CAPTURE, Fences, Lane, Order, Source, Stamp};
 use crate::sync::{AtomicU64, Mutex};
 use crate::thread::{self, ThreadId};
 
 pub(crate) const NOT_CUDA: Error = Error::Unsupported("only the CUDA back end has CUDA objects");
-pub(super) const CAPTURING: Error =
-    Error::Capture("a stream that is capturing cannot wait, transfer, or start another capture");
+pub(super) const CAPTURING: Error = Error::Capture(
+    "a stream that is capturing cannot wait, transfer, use a resource or start another",
+);
 
 /// The per-thread stream keeps lanes for this many threads; one that comes back gets a new lane.
 const THREADS_KEPT: usize = 128;
@@ -95,6 +97,12 @@ impl Stream {
         self.ticket()?.wait()
     }
 
+    pub(crate) fn visit(&self, memory: &Arc<Memory>) -> Result<Visit<'_>> {
+        let lane = self.lane(memory)?;
+        lane.refuse_capture()?;
+        Ok(Visit { lane, on_its_thread: PhantomData })
+    }
+
     #[inline]
     pub(super) fn memory(&self) -> &Arc<Memory> {
         &self.0.memory
@@ -152,6 +160,22 @@ impl Drop for Inner {
                 std::mem::forget(Arc::clone(keep));
             }
         }
+    }
+}
+
+/// The use of a stream by something other than an array.
+pub(crate) struct Visit<'s> {
+    lane: ThreadLane<'s>,
+    on_its_thread: PhantomData<*const ()>,
+}
+
+impl Visit<'_> {
+    pub(crate) fn wait(&self, fences: &Fences) -> Result<()> {
+        self.lane.memory.order.wait_all(self.lane.id(), fences)
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.lane.name.stamp(&self.lane.memory.order)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::fork::Process;
-use super::{Device, DeviceInfo};
+use super::{Device, DeviceInfo, Previous};
 use crate::error::{Error, Result};
 
 /// Makes each call with the context current, keeps the first fault, and counts errors in cleanup.
@@ -90,19 +91,36 @@ impl Driver {
         result.ok()
     }
 
+    /// Runs user code that has no caller to panic into, and counts a panic as an error in cleanup.
+    pub(crate) fn contain(&self, what: &'static str, code: impl FnOnce()) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+            self.in_cleanup::<()>(Err(Error::Driver { call: what, cause: "it panicked".into() }));
+            // Even dropping what it panicked with may panic.
+            catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
+        }
+    }
+
     pub(crate) fn call_despite_fault<T>(
         &self,
         call: impl FnOnce(&dyn Device) -> Result<T>,
     ) -> Result<T> {
         let result = self.device.enter().and_then(|previous| {
-            let result = call(&**self.device);
-            self.device.leave(previous);
-            result
+            let entered = Entered(&**self.device, previous);
+            call(entered.0)
         });
         result.map_err(|error| match error {
             Error::Fault(_) => self.fault.get_or_init(|| error).clone(),
             other => other,
         })
+    }
+}
+
+/// Leaves the context even if the call, which may be a user's, panics.
+struct Entered<'a>(&'a dyn Device, Previous);
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        self.0.leave(self.1);
     }
 }
 

@@ -18,12 +18,17 @@ use crate::space::{Cursor, Occupant, SpanId};
 /// request for each this many, which keeps the choosing cheaper than the moving.
 const SPANS_PER_REQUEST: usize = 512;
 
+/// Evicting a byte and bringing it back costs more than moving this many, calls included.
+const MOVES_PER_EVICTION: usize = 16;
+
 impl Ladder {
-    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages.
+    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If `thrifty`,
+    /// it only slides, and only where that costs less than evicting `len` would.
     pub(super) fn compact(
         &self,
         pool: &mut Pool,
         len: usize,
+        thrifty: bool,
         report: &mut OutOfMemory,
     ) -> Result<Option<SpanId>> {
         let order = &self.memory.order;
@@ -32,7 +37,7 @@ impl Ladder {
             return Ok(Some(span));
         }
         // A slide stops if another thread guards one of its arrays meanwhile.
-        if let Some(window) = self.cheapest_window(pool, len) {
+        if let Some(window) = self.cheapest_window(pool, len, thrifty) {
             let moved = self.slide(pool, &window)?;
             event!(DEBUG, "compact", bytes = moved, blocks = window.len());
             report.moved += moved;
@@ -40,13 +45,24 @@ impl Ladder {
                 return Ok(Some(span));
             }
         }
+        if thrifty {
+            return Ok(None);
+        }
         let span = pool.pages.remap(len, order)?;
         Ok(span.inspect(|_| event!(DEBUG, "compact/remap", bytes = len)))
     }
 
     /// The blocks of the window that moves the fewest bytes, in address order.
-    fn cheapest_window(&self, pool: &Pool, len: usize) -> Option<Vec<Occupant>> {
+    fn cheapest_window(&self, pool: &Pool, len: usize, thrifty: bool) -> Option<Vec<Occupant>> {
         let space = &pool.pages.space;
+        let worthwhile =
+            |moved: usize, gained: usize| !thrifty || moved / MOVES_PER_EVICTION <= gained;
+        // Among very many spans the average is a good guide, and much cheaper than the search.
+        if space.free_span_count() > SPANS_PER_REQUEST
+            && !worthwhile(space.used_bytes(), space.free_bytes())
+        {
+            return None;
+        }
         let free = space.free_spans();
         let movable_after = |position: usize| {
             let blocks = space.occupants_after(free[position].0)?;
@@ -64,7 +80,7 @@ impl Ladder {
                 }
                 if gathered >= wanted {
                     let cost = free[end - 1].1.end - free[first].1.start - gathered;
-                    windows.push((cost, first, end - 1));
+                    windows.extend(worthwhile(cost, wanted).then_some((cost, first, end - 1)));
                 }
                 gathered -= free[first].1.len();
             }

@@ -1,10 +1,12 @@
 //! What to do when an allocation misses the nursery: the ladder, cheapest rung first.
 
 mod census;
+mod collectors;
 mod compact;
 mod evict;
-mod heaps;
+mod hooks;
 mod idle;
+mod libraries;
 mod pacing;
 mod reclaim;
 mod rungs;
@@ -14,16 +16,19 @@ use std::time::Duration;
 
 use gpugc_collector::Depth;
 
+pub use self::collectors::Attached;
+use self::collectors::{Asked, Collectors};
 use self::evict::Victims;
-pub use self::heaps::Attached;
-use self::heaps::{Asked, Heaps};
+pub use self::hooks::{Polled, Pressure};
 pub(crate) use self::idle::IdleTrim;
+pub(crate) use self::libraries::Keeper;
 use self::pacing::Pacer;
 pub use self::reclaim::GcReport;
 use crate::array::{Memory, Request, Supply};
 use crate::error::{Error, OutOfMemory, Result};
+use crate::resource::Resources;
 use crate::space::Fenced;
-use crate::sync::Mutex;
+use crate::sync::{AtomicUsize, Mutex};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Policy {
@@ -36,22 +41,38 @@ pub(crate) struct Policy {
 /// Held by every runtime handle and stream, so it lives for as long as anything can allocate.
 pub(crate) struct Ladder {
     pub(crate) memory: Arc<Memory>,
-    pub(crate) heaps: Arc<Heaps>,
+    pub(crate) collectors: Arc<Collectors>,
+    pub(crate) resources: Arc<Resources>,
     pub(crate) policy: Policy,
     pub(crate) pacer: Mutex<Pacer>,
     /// Locked only under the pool's lock.
     victims: Mutex<Victims>,
+    /// The bytes that a thread allocates between two looks at whether to ask collectors early.
+    look_every: AtomicUsize,
     idle_trim: Option<IdleTrim>,
 }
 
 /// What one allocation has tried so far.
-#[derive(Default)]
 struct Climb {
     report: OutOfMemory,
     /// The other threads' heaps that were asked for a full collection, once that has happened.
     asked: Option<Asked>,
     /// Some block was changing hands during the last pass, which may have hidden room.
     unsettled: bool,
+}
+
+impl Climb {
+    fn new(requested: usize) -> Self {
+        Self {
+            report: OutOfMemory { requested, ..OutOfMemory::default() },
+            asked: None,
+            unsettled: false,
+        }
+    }
+
+    fn silent_threads(&self) -> Vec<String> {
+        self.asked.as_ref().map(Asked::silent).unwrap_or_default()
+    }
 }
 
 impl Supply for Ladder {
@@ -61,7 +82,7 @@ impl Supply for Ladder {
             Ok(found) => return Ok(found),
             Err(busy_bytes) => busy_bytes,
         };
-        let mut climb = Climb::default();
+        let mut climb = Climb::new(request.len);
 
         // Rung 3: a paced collection, so that garbage does not fill a device that others share.
         if self.collect_if_due(&mut climb)
@@ -86,14 +107,16 @@ impl Supply for Ladder {
 
         loop {
             // Rungs 6 and 7: compact and evict, with the space to ourselves.
-            climb.report.silent_threads =
-                climb.asked.as_ref().map(Asked::silent).unwrap_or_default();
+            climb.report.silent_threads = climb.silent_threads();
             if let Some(found) = self.squeeze(request, &mut climb)? {
                 return Ok(found);
             }
             if climb.asked.is_none() {
                 // The full collection was skipped as fruitless, but one precedes every error.
                 self.collect(Depth::Full, &mut climb);
+                continue;
+            }
+            if self.resources.charges.now() > 0 && self.resources.drop_all_unused() {
                 continue;
             }
             // Rung 8: wait for other threads.
@@ -107,22 +130,34 @@ impl Supply for Ladder {
 impl Ladder {
     pub(crate) fn new(memory: Arc<Memory>, policy: Policy, idle_trim: Option<IdleTrim>) -> Self {
         let (pacer, victims) = (Mutex::default(), Mutex::default());
-        Self { memory, heaps: Arc::new(Heaps::new()), policy, pacer, victims, idle_trim }
+        let (collectors, resources) =
+            (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory)));
+        Self {
+            memory,
+            collectors,
+            resources,
+            policy,
+            pacer,
+            victims,
+            look_every: AtomicUsize::new(0),
+            idle_trim,
+        }
     }
 
-    /// Answers other threads' requests to collect this thread's heaps.
+    /// Answers other threads' requests to collect, before this one allocates `bytes`.
     #[inline]
-    pub(crate) fn safepoint(&self) {
-        if self.heaps.any() && !self.memory.driver().forked() {
-            self.answer_requests();
+    pub(crate) fn safepoint(&self, bytes: usize) {
+        if self.collectors.any() && !self.memory.driver().forked() {
+            self.answer_requests(bytes);
         }
     }
 
-    fn answer_requests(&self) {
+    fn answer_requests(&self, bytes: usize) {
         if self.policy.stress {
-            self.collect(Depth::Full, &mut Climb::default());
+            self.collect(Depth::Full, &mut Climb::new(bytes));
         }
-        self.heaps.for_each_here(|heap| heap.safepoint());
+        self.ask_early(bytes);
+        self.collectors.answer(self.memory.driver());
     }
 }
 

@@ -5,19 +5,26 @@
 //! more rarely, and it doubles while they take too much of the time. Garbage that died old shows
 //! as survivors, so once those have doubled the collection is a full one.
 //!
+//! A collector that answers later, on its own thread or when polled, would be too late if it were
+//! asked only then: memory would grow a little at each request. So while there is one, the same
+//! test is also made every so many bytes, whether or not they came from the nursery.
+//!
 //! Under pressure, a full collection that found nothing is not repeated until that would take
 //! little of the time.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gpugc_collector::Depth;
 
-use super::{Climb, Ladder};
+use super::{Climb, Ladder, Pressure};
 use crate::log::event;
 use crate::sync::sleep;
+use crate::thread;
 
 /// The fewest bytes between paced collections, unless a quarter of the budget is less.
 const SMALLEST_STEP: usize = 256 << 20;
+const LOOKS_PER_STEP: usize = 8;
 /// Collections aim to take under one part in this many of the time.
 const TIME_SHARE: u32 = 25;
 /// A collection this short costs less than the pages or the spill that it may save.
@@ -51,16 +58,32 @@ pub(super) struct Yield {
 }
 
 impl Ladder {
+    pub(super) fn ask_early(&self, bytes: usize) {
+        if thread::has_allocated(bytes, self.look_every.load(Relaxed)) {
+            let budget = self.memory.pool().pages.limits.budget;
+            self.look_every.store(SMALLEST_STEP.min(budget / 4) / LOOKS_PER_STEP, Relaxed);
+            if self.collectors.any_deferred() {
+                self.collect_if_due(&mut Climb::new(bytes));
+            }
+        }
+    }
+
     /// Rung 3. Returns whether it collected.
     pub(super) fn collect_if_due(&self, climb: &mut Climb) -> bool {
-        if !self.heaps.any() {
+        if !self.collectors.any() {
             return false;
         }
         let (allocated, budget) = (self.allocated_bytes(), self.memory.pool().pages.limits.budget);
+        let deferred = self.collectors.any_deferred();
         let pacer = self.pacer.lock();
         let smallest = SMALLEST_STEP.min(budget / 4);
         let doublings = (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_DOUBLINGS);
-        let step = smallest.max(pacer.survived / 2) << doublings;
+        let mut step = smallest.max(pacer.survived / 2).saturating_mul(1 << doublings);
+        if deferred {
+            // Leave it time to answer before the budget is full.
+            step =
+                step.min(budget.saturating_sub(pacer.survived) / 2).max(smallest / LOOKS_PER_STEP);
+        }
         if allocated.saturating_sub(pacer.allocated) < step as u64 {
             return false;
         }
@@ -76,7 +99,7 @@ impl Ladder {
         if climb.asked.is_some() || depth == Depth::Full && too_soon() {
             return false;
         }
-        self.collect(depth, climb).bytes > 0
+        self.resources.reap_finished() | (self.collect(depth, climb).bytes > 0)
     }
 
     /// Collects this thread's heaps, and asks the others to do the same.
@@ -84,28 +107,24 @@ impl Ladder {
         if depth == Depth::Full {
             climb.asked = Some(Default::default());
         }
-        if !self.heaps.any() {
+        if !self.collectors.any() {
             return Yield::default();
         }
-        let (start, before) = (Instant::now(), self.memory.live_bytes());
-        let asked = self.heaps.ask_others(depth);
-        let mut objects = 0;
-        self.heaps.for_each_here(|heap| {
-            let collection =
-                if depth == Depth::Full { heap.collect() } else { heap.collect_young() };
-            objects += collection.freed_objects;
-        });
+        let (start, before) = (Instant::now(), self.held_bytes());
+        let pressure = Pressure { bytes: climb.report.requested, depth };
+        let (objects, asked) = self.collectors.collect(pressure, self.memory.driver());
         if depth == Depth::Full {
             for _ in
                 (0..GRACE_NAPS).take_while(|_| !self.policy.stress && !asked.silent().is_empty())
             {
                 // Another thread may be waiting for this one in just the same way.
-                self.heaps.for_each_here(|heap| heap.safepoint());
+                self.collectors.answer(self.memory.driver());
                 sleep(GRACE / GRACE_NAPS);
             }
             climb.asked = Some(asked);
         }
-        let (survived, allocated) = (self.memory.live_bytes(), self.allocated_bytes());
+        self.resources.reap_finished();
+        let (survived, allocated) = (self.held_bytes(), self.allocated_bytes());
         let bytes = before.saturating_sub(survived);
         self.pacer.lock().note(depth, start, bytes, survived, allocated);
         match depth {
@@ -116,8 +135,13 @@ impl Ladder {
         Yield { objects, bytes }
     }
 
+    fn held_bytes(&self) -> usize {
+        self.memory.live_bytes() + self.resources.charges.now()
+    }
+
     fn allocated_bytes(&self) -> u64 {
-        self.memory.nurseries.totals().hit_bytes + self.memory.pool().taken_bytes
+        let arrays = self.memory.nurseries.totals().hit_bytes + self.memory.pool().taken_bytes;
+        arrays + self.resources.charges.ever()
     }
 }
 

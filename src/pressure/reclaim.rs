@@ -46,8 +46,9 @@ impl Ladder {
     pub(crate) fn reclaim(&self, evict_all: bool) -> Result<GcReport> {
         let (memory, order) = (&*self.memory, &self.memory.order);
         memory.driver().check()?;
-        let mut climb = Climb::default();
+        let mut climb = Climb::new(usize::MAX);
         let collected = self.collect(Depth::Full, &mut climb);
+        self.resources.drop_all_unused();
         let mut pool = memory.pool();
         let before = pool.pages.reserved();
         let bypass = memory.nurseries.bypass();
@@ -67,7 +68,12 @@ impl Ladder {
     }
 
     /// Returns the bytes evicted.
-    fn evict_down_to(&self, pool: &mut Pool, used: usize, climb: &mut Climb) -> Result<usize> {
+    pub(super) fn evict_down_to(
+        &self,
+        pool: &mut Pool,
+        used: usize,
+        climb: &mut Climb,
+    ) -> Result<usize> {
         let (mut eviction, mut evicted) = (Eviction::default(), 0);
         while pool.pages.space.used_bytes() > used
             && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut climb.report)?
@@ -81,18 +87,24 @@ impl Ladder {
         let memory = &*self.memory;
         memory.driver().check()?;
         let limits = memory.pool().pages.limits.with_budget(budget)?;
-        let allowed = limits.usable_budget();
-        let mut climb = Climb::default();
-        if memory.live_bytes() > allowed {
+        let needed = memory.live_bytes() + self.resources.charges.now();
+        let mut climb = Climb::new(needed.saturating_sub(limits.usable_budget()));
+        if climb.report.requested > 0 {
             self.collect(Depth::Full, &mut climb);
+            self.resources.drop_all_unused();
         }
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
-        if pool.pages.reserved() > allowed && !self.shrink(&mut pool, allowed, &mut climb)? {
+        let fits = match pool.pages.allowed_under(limits.budget, 0) {
+            Some(allowed) if pool.pages.reserved() > allowed => {
+                self.shrink(&mut pool, allowed, &mut climb)?
+            }
+            allowed => allowed.is_some(),
+        };
+        if !fits {
             let (budget, reserved) = (Bytes(budget), Bytes(pool.pages.reserved()));
-            let cause = format!(
-                "{budget} is too little for the arrays that must stay; {reserved} is reserved"
-            );
+            let cause =
+                format!("{budget} is too little for what must stay; {reserved} is reserved");
             return Err(Error::bad_setting("budget", cause));
         }
         pool.pages.limits = limits;
@@ -100,7 +112,12 @@ impl Ladder {
     }
 
     /// Brings reserved memory down to `allowed`, by the cheapest means that will.
-    fn shrink(&self, pool: &mut Pool, allowed: usize, climb: &mut Climb) -> Result<bool> {
+    pub(super) fn shrink(
+        &self,
+        pool: &mut Pool,
+        allowed: usize,
+        climb: &mut Climb,
+    ) -> Result<bool> {
         let memory = &*self.memory;
         pool.drain_all(memory);
         let census = Census::take(memory, &pool.pages);
@@ -109,10 +126,7 @@ impl Ladder {
         {
             return Ok(false);
         }
-        let trim = |pool: &mut Pool| {
-            let excess = pool.pages.reserved().saturating_sub(allowed);
-            pool.pages.trim(excess, &memory.order).map(|returned| returned >= excess)
-        };
+        let trim = |pool: &mut Pool| pool.pages.trim_to(allowed, &memory.order);
         if trim(pool)? {
             return Ok(true);
         }

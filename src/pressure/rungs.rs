@@ -113,7 +113,10 @@ impl Ladder {
     pub(super) fn squeeze(&self, request: &Request, climb: &mut Climb) -> Result<Option<Fenced>> {
         let memory = &*self.memory;
         // Garbage is collected rather than spilled, unless collections have been finding none.
-        let may_evict = self.policy.evict && (climb.asked.is_some() || self.pacer.lock().evicting);
+        let evicting = self.pacer.lock().evicting;
+        let may_evict = self.policy.evict && (climb.asked.is_some() || evicting);
+        // Once arrays are being evicted anyway, one more may cost less than a long slide.
+        let mut thrifty = may_evict && evicting;
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         let (mut eviction, mut packed) = (Eviction::default(), false);
@@ -124,7 +127,8 @@ impl Ladder {
             }
             let available = pool.pages.space.free_bytes() + pool.pages.room(&memory.order)?;
             if available >= request.len
-                && let Some(span) = self.compact(&mut pool, request.len, &mut climb.report)?
+                && let Some(span) =
+                    self.compact(&mut pool, request.len, thrifty, &mut climb.report)?
             {
                 return Ok(Some(take(&mut pool, span, request, "malloc/compacted")));
             }
@@ -138,11 +142,14 @@ impl Ladder {
                 let held = if pool.pages.limits.virtual_memory { held } else { census.held() };
                 if held + request.len > capacity {
                     climb.report.eviction_stopped = Some("more would not make room".into());
-                    return self.explain(&census, &pool, request, climb).map(|()| None);
+                    return self.explain(&census, &pool, climb).map(|()| None);
                 }
             }
             let sizes = (request.len, available);
             if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut climb.report)? {
+                continue;
+            }
+            if std::mem::take(&mut thrifty) {
                 continue;
             }
             if available < request.len || std::mem::replace(&mut packed, true) {
@@ -150,23 +157,17 @@ impl Ladder {
             }
             climb.report.moved += self.pack(&mut pool)?;
         }
-        self.explain(&Census::take(memory, &pool.pages), &pool, request, climb).map(|()| None)
+        self.explain(&Census::take(memory, &pool.pages), &pool, climb).map(|()| None)
     }
 
-    fn explain(
-        &self,
-        census: &Census,
-        pool: &Pool,
-        request: &Request,
-        climb: &mut Climb,
-    ) -> Result<()> {
+    pub(super) fn explain(&self, census: &Census, pool: &Pool, climb: &mut Climb) -> Result<()> {
         let (pages, report) = (&pool.pages, &mut climb.report);
         let Census { guarded_here, guarded_elsewhere, pinned, idle, changing_hands, .. } = *census;
-        (report.requested, report.budget) = (request.len, pages.limits.usable_budget());
+        (report.budget, report.resources) = (pages.limits.usable_budget(), pages.charges.now());
         (report.guarded_here, report.guarded_elsewhere) = (guarded_here, guarded_elsewhere);
         (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
         report.device_full = pages.room_in_budget() > pages.room(&self.memory.order)?
-            || pages.room_in_budget() >= request.len;
+            || pages.room_in_budget() >= report.requested;
         report.eviction_stopped.take_if(|_| idle == 0);
         // An idle array that eviction left behind without a reason was guarded a moment ago.
         climb.unsettled = changing_hands > 0 || idle > 0 && report.eviction_stopped.is_none();
@@ -198,7 +199,7 @@ impl Ladder {
         {
             turn.renew();
         }
-        self.heaps.for_each_here(|heap| heap.safepoint());
+        self.collectors.answer(self.memory.driver());
         sleep((waited / 4).clamp(SHORTEST_NAP, LONGEST_NAP));
         true
     }

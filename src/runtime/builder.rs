@@ -14,7 +14,7 @@ use crate::backend::host::HostDevice;
 use crate::backend::sim::Simulator;
 use crate::backend::{Device, DeviceInfo, Driver, os};
 use crate::error::{Error, Result};
-use crate::pressure::{IdleTrim, Ladder, Policy};
+use crate::pressure::{IdleTrim, Keeper, Ladder, Policy};
 use crate::size::Bytes;
 use crate::space::Limits;
 
@@ -201,7 +201,8 @@ impl Builder {
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let policy = Policy { evict: !settings.no_eviction, stress: settings.stress, patience };
-        Ok(Runtime { ladder: Arc::new(Ladder::new(memory, policy, idle_trim)), backend, fallback })
+        let ladder = Arc::new(Ladder::new(memory, policy, idle_trim));
+        Ok(Runtime { keeper: Arc::new(Keeper(Arc::clone(&ladder))), ladder, backend, fallback })
     }
 
     fn open(&self) -> Result<Opened> {

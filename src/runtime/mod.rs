@@ -1,6 +1,7 @@
 //! The runtime: the public calls.
 
 mod builder;
+mod embedding;
 mod environment;
 mod stats;
 
@@ -9,7 +10,6 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaStream};
-use gpugc_collector::Heap;
 
 pub use self::builder::{Backend, Builder};
 pub use self::stats::Stats;
@@ -18,7 +18,7 @@ use crate::backend::RawStream;
 use crate::backend::cuda::CudaDevice;
 use crate::backend::sim::{SimDevice, SimStream};
 use crate::error::{Error, Result};
-use crate::pressure::{Attached, GcReport, Ladder};
+use crate::pressure::{GcReport, Keeper, Ladder};
 
 /// Manages one device's memory. Clones are the same runtime.
 ///
@@ -26,6 +26,7 @@ use crate::pressure::{Attached, GcReport, Ladder};
 #[derive(Clone)]
 pub struct Runtime {
     ladder: Arc<Ladder>,
+    keeper: Arc<Keeper>,
     backend: Backend,
     fallback: Option<Arc<str>>,
 }
@@ -85,7 +86,7 @@ impl Runtime {
     /// An array of host data, uploaded at its first use: Accelerate's `use`.
     pub fn array<T: Pod + Send>(&self, data: Vec<T>) -> Result<Array<T>> {
         self.memory().driver().check()?;
-        self.ladder.safepoint();
+        self.ladder.safepoint(size_of_val(&data[..]));
         Array::on_host(self.memory(), data)
     }
 
@@ -93,7 +94,7 @@ impl Runtime {
     /// and soonest on `stream`.
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
-        self.ladder.safepoint();
+        self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
         Array::allocate(self.memory(), len, stream)
     }
 
@@ -110,21 +111,6 @@ impl Runtime {
         Staging::new(self.memory(), len)
     }
 
-    /// Lets device pressure collect `heap`, until the result drops: at once when the pressure is on
-    /// this thread, and otherwise at this thread's next safe point.
-    pub fn attach(&self, heap: &Heap) -> Attached {
-        if self.ladder.policy.stress {
-            heap.set_stress(true);
-        }
-        self.ladder.heaps.attach(heap)
-    }
-
-    /// Runs any collection that another thread has asked of this thread's heaps. Allocating an
-    /// array or an object does so too; call this in long stretches that allocate neither.
-    pub fn safepoint(&self) {
-        self.ladder.safepoint();
-    }
-
     /// Gives dead blocks back to the driver, waiting for the work on them. Returns the bytes given
     /// back, which leaves out pages that live arrays share.
     pub fn purge_nursery(&self) -> Result<usize> {
@@ -132,7 +118,8 @@ impl Runtime {
     }
 
     /// Gives back all that can be without evicting: collects this thread's heaps, asks the other
-    /// threads to collect theirs, compacts, purges the nursery, and unpins unused host memory.
+    /// threads to collect theirs, destroys dead and unused cached resources, compacts, purges the
+    /// nursery, and unpins unused host memory.
     pub fn perform_gc(&self) -> Result<GcReport> {
         self.ladder.reclaim(false)
     }
@@ -147,6 +134,11 @@ impl Runtime {
     /// arrays that must stay do not fit, it fails and the budget stays as it was.
     pub fn set_budget(&self, bytes: usize) -> Result<()> {
         self.ladder.set_budget(bytes)
+    }
+
+    #[cfg(feature = "cufft")]
+    pub(crate) fn driver(&self) -> &crate::backend::Driver {
+        self.memory().driver()
     }
 
     #[inline]

@@ -23,6 +23,8 @@ pub struct Stats {
     pub peak_reserved_bytes: usize,
     /// The most that it may hold.
     pub budget_bytes: usize,
+    /// Charged for resources, and so not there to reserve.
+    pub resource_bytes: usize,
     /// The size of its pages.
     pub page_bytes: usize,
     /// The host's copies of evicted arrays, now.
@@ -70,6 +72,7 @@ impl Runtime {
             reserved_bytes: pages.reserved(),
             peak_reserved_bytes: pages.peak_reserved,
             budget_bytes: pages.limits.budget,
+            resource_bytes: pages.charges.now(),
             page_bytes: pages.limits.page,
             spilled_bytes: memory.spills.used_bytes(),
             pinned_host_bytes: memory.spills.reserved() + memory.staging.reserved(),

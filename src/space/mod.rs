@@ -6,6 +6,7 @@
 //! books: [`Pages`] backs one with device memory, and [`PinnedPool`] with pinned host memory.
 
 mod bins;
+mod charges;
 mod pages;
 mod pinned;
 mod survey;
@@ -16,6 +17,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use self::bins::{Bins, bin_of};
+pub(crate) use self::charges::Charges;
 pub(crate) use self::pages::{Limits, Pages};
 pub(crate) use self::pinned::PinnedPool;
 pub(crate) use self::survey::{Cursor, Occupant};
@@ -80,6 +82,7 @@ pub(crate) struct Space {
     regions: BTreeMap<Address, Region>,
     used_bytes: usize,
     free_bytes: usize,
+    free_span_count: usize,
 }
 
 impl Space {
@@ -89,6 +92,10 @@ impl Space {
 
     pub(crate) fn free_bytes(&self) -> usize {
         self.free_bytes
+    }
+
+    pub(crate) fn free_span_count(&self) -> usize {
+        self.free_span_count
     }
 
     /// The free spans that can hold `len`, roughly from the tightest.
@@ -265,6 +272,7 @@ impl Space {
             Kind::Hole => _ = self.holes.insert(address, id),
             Kind::Free => {
                 self.free_bytes += len;
+                self.free_span_count += 1;
                 self.bins.insert(id, len);
             }
         }
@@ -277,6 +285,7 @@ impl Space {
             Kind::Hole => _ = self.holes.remove(&address),
             Kind::Free => {
                 self.free_bytes -= len;
+                self.free_span_count -= 1;
                 self.bins.remove(id, len);
             }
         }

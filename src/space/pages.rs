@@ -5,8 +5,9 @@
 //! that comes and goes whole.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Kind, Space, SpanId, bin_of};
+use super::{Charges, Kind, Space, SpanId, bin_of};
 use crate::backend::{Address, Device};
 use crate::error::{Error, Result};
 use crate::order::{Fences, Order};
@@ -45,12 +46,13 @@ impl Limits {
 pub(crate) struct Pages {
     pub(crate) space: Space,
     pub(crate) limits: Limits,
+    pub(crate) charges: Arc<Charges>,
     pub(crate) peak_reserved: usize,
 }
 
 impl Pages {
     pub(crate) fn new(limits: Limits) -> Self {
-        Self { space: Space::default(), limits, peak_reserved: 0 }
+        Self { space: Space::default(), limits, charges: Arc::default(), peak_reserved: 0 }
     }
 
     pub(crate) fn reserved(&self) -> usize {
@@ -59,7 +61,13 @@ impl Pages {
 
     /// The whole pages that the budget still allows, in bytes.
     pub(crate) fn room_in_budget(&self) -> usize {
-        self.whole(self.limits.budget.saturating_sub(self.reserved()))
+        self.allowed_under(self.limits.budget, 0).unwrap_or(0).saturating_sub(self.reserved())
+    }
+
+    /// What could be reserved under `budget` if resources were charged `more`, unless they alone
+    /// would exceed it.
+    pub(crate) fn allowed_under(&self, budget: usize, more: usize) -> Option<usize> {
+        Some(self.whole(budget.checked_sub(self.charges.now())?.checked_sub(more)?))
     }
 
     /// The whole pages that both the budget and the device still allow, in bytes.
@@ -162,6 +170,12 @@ impl Pages {
             self.space.remove_region(whole);
         }
         Ok(before - self.reserved())
+    }
+
+    /// Returns whether reserved memory is now within `allowed`.
+    pub(crate) fn trim_to(&mut self, allowed: usize, order: &Order) -> Result<bool> {
+        self.trim(self.reserved().saturating_sub(allowed), order)?;
+        Ok(self.reserved() <= allowed)
     }
 
     /// The free bytes that [`trim`](Self::trim) cannot give back, since blocks share their pages.

@@ -43,6 +43,7 @@ fn check(space: &Space) {
         assert_eq!(address, base + region.len);
     }
     assert_eq!((used, free), (space.used_bytes, space.free_bytes));
+    assert_eq!(free_spans, space.free_span_count);
     assert_eq!((free_spans, holes), (space.free_spans().len(), space.holes.len()));
 }
 

@@ -19,7 +19,10 @@ cases! {
     release_all_leaves_only_what_is_held,
     an_idle_runtime_returns_its_nursery,
 }
-cases! { [sim] clean_arrays_leave_and_overwritten_ones_return_without_a_copy }
+cases! { [sim]
+    clean_arrays_leave_and_overwritten_ones_return_without_a_copy,
+    many_small_arrays_are_evicted_rather_than_moved_again_and_again,
+}
 
 fn the_least_recently_used_go_first_and_come_back_whole(backend: Backend) {
     let rig = Rig::with_budget(backend, 8 * MIB).slow(500);
@@ -133,6 +136,22 @@ fn a_hopeless_request_or_budget_evicts_nothing(backend: Backend) {
     assert!(matches!(rig.rt.alloc::<u32>(mib(8), &stream), Err(Error::OutOfMemory(_))));
     assert!(rig.rt.set_budget(8 * MIB).is_err());
     assert_eq!(rig.rt.stats().evicted_bytes, 0);
+}
+
+fn many_small_arrays_are_evicted_rather_than_moved_again_and_again(backend: Backend) {
+    let rig = Rig::with_budget(backend, 16 * MIB);
+    let (stream, mut arrays, mut allocated) = (rig.stream(), Vec::new(), 0);
+    for round in 0..8000usize {
+        let random = round.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40;
+        let len = 1 + random % 16_384;
+        arrays.push(rig.rt.zeros::<u8>(len, &stream).unwrap());
+        allocated += len;
+        if arrays.len() > 2400 {
+            arrays.swap_remove(random / 16_384 * 7 % 2400);
+        }
+    }
+    let stats = rig.rt.stats();
+    assert!(stats.evicted_bytes > 0 && stats.moved_bytes < 16 * allocated, "{allocated} {stats:?}");
 }
 
 fn hints_move_an_array_ahead_of_need(backend: Backend) {

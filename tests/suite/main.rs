@@ -23,11 +23,14 @@ mod collection;
 mod compaction;
 mod cudarc;
 mod eviction;
+mod hooks;
+mod libraries;
 mod lifetimes;
 mod logging;
 mod ordering;
 mod process;
 mod readme;
+mod resources;
 mod reuse;
 #[path = "../support/mod.rs"]
 mod support;

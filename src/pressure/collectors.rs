@@ -1,0 +1,247 @@
+//! The heaps and foreign collectors that a runtime may call on.
+//!
+//! A heap or a plain hook can run only on its own thread, so each thread lists its own, and the
+//! runtime keeps a way to ask each of the others.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use gpugc_collector::{Depth, Heap, Remote, Request, WeakHeap};
+
+use super::hooks::{Mailbox, Polled, Pressure, run_hook};
+use crate::backend::{Driver, Process};
+use crate::sync::{AtomicBool, Mutex, thread_local};
+use crate::thread::{self, ThreadId};
+
+/// A runtime's or an attachment's identity.
+type Key = u64;
+
+fn new_key() -> Key {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+#[derive(Clone)]
+enum Local {
+    Heap(WeakHeap),
+    Hook(Rc<dyn Fn(Pressure)>, Arc<Mailbox>),
+}
+
+struct Here {
+    runtime: Key,
+    attachment: Key,
+    collector: Local,
+}
+
+thread_local! {
+    static HERE: RefCell<Vec<Here>> = const { RefCell::new(Vec::new()) };
+}
+
+/// How any thread reaches a collector.
+enum Reach {
+    Heap(Remote),
+    Hook(Arc<Mailbox>),
+    Polled(Arc<Mailbox>),
+    Shared(Arc<dyn Fn(Pressure) + Send + Sync>),
+}
+
+struct Anywhere {
+    attachment: Key,
+    thread: ThreadId,
+    thread_name: Arc<str>,
+    reach: Reach,
+}
+
+pub(crate) struct Collectors {
+    runtime: Key,
+    any: AtomicBool,
+    all: Mutex<Vec<Anywhere>>,
+    process: Process,
+}
+
+impl Collectors {
+    pub(super) fn new() -> Self {
+        let (any, all) = (AtomicBool::new(false), Mutex::default());
+        Self { runtime: new_key(), any, all, process: Process::current() }
+    }
+
+    #[inline]
+    pub(super) fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+
+    /// Whether some collector cannot be run from this thread, but only asked.
+    pub(super) fn any_deferred(&self) -> bool {
+        self.all.lock().iter().any(|other| match other.reach {
+            Reach::Heap(_) | Reach::Hook(_) => other.thread != thread::id(),
+            Reach::Polled(_) => true,
+            Reach::Shared(_) => false,
+        })
+    }
+
+    pub(crate) fn attach_heap(self: &Arc<Self>, heap: &Heap) -> Attached {
+        self.attach(Some(Local::Heap(heap.downgrade())), Reach::Heap(heap.remote()))
+    }
+
+    pub(crate) fn attach_hook(self: &Arc<Self>, hook: Rc<dyn Fn(Pressure)>) -> Attached {
+        let mailbox = Arc::new(Mailbox::new());
+        self.attach(Some(Local::Hook(hook, Arc::clone(&mailbox))), Reach::Hook(mailbox))
+    }
+
+    pub(crate) fn attach_shared(
+        self: &Arc<Self>,
+        hook: Arc<dyn Fn(Pressure) + Send + Sync>,
+    ) -> Attached {
+        self.attach(None, Reach::Shared(hook))
+    }
+
+    pub(crate) fn attach_polled(self: &Arc<Self>) -> Polled {
+        let mailbox = Arc::new(Mailbox::new());
+        Polled { _attached: self.attach(None, Reach::Polled(Arc::clone(&mailbox))), mailbox }
+    }
+
+    fn attach(self: &Arc<Self>, local: Option<Local>, reach: Reach) -> Attached {
+        let (runtime, attachment) = (self.runtime, new_key());
+        let here = local.map(|collector| Here { runtime, attachment, collector });
+        // A thread that is exiting has no list, and so nothing is attached.
+        if self.process.is_current() && HERE.try_with(|list| list.borrow_mut().extend(here)).is_ok()
+        {
+            let current = std::thread::current();
+            let thread_name =
+                current.name().map_or_else(|| format!("{:?}", current.id()).into(), Arc::from);
+            let mut all = self.all.lock();
+            all.push(Anywhere { attachment, thread: thread::id(), thread_name, reach });
+            self.any.store(true, Relaxed);
+        }
+        Attached { collectors: Arc::clone(self), attachment, on_its_thread: PhantomData }
+    }
+
+    /// The list is not borrowed during a visit, since a collector may attach or detach.
+    fn for_each_here(&self, mut visit: impl FnMut(Local)) {
+        let mut after = None;
+        while let Ok(Some((attachment, collector))) = HERE.try_with(|list| {
+            let is_next =
+                |here: &&Here| here.runtime == self.runtime && Some(here.attachment) > after;
+            list.borrow().iter().find(is_next).map(|here| (here.attachment, here.collector.clone()))
+        }) {
+            after = Some(attachment);
+            visit(collector);
+        }
+    }
+
+    /// Runs the collections that other threads have asked of this one.
+    pub(super) fn answer(&self, driver: &Driver) {
+        self.for_each_here(|collector| match collector {
+            Local::Heap(heap) => heap.upgrade().iter().for_each(Heap::safepoint),
+            Local::Hook(hook, mailbox) => {
+                _ = mailbox.answer(|pressure| run_hook(&*hook, pressure, driver))
+            }
+        });
+    }
+
+    /// Runs every collector that this thread can, and asks the others. Returns the objects that
+    /// this thread's heaps freed, and what was asked of other threads.
+    pub(super) fn collect(&self, pressure: Pressure, driver: &Driver) -> (usize, Asked) {
+        let (mut asked, mut shared) = (Vec::new(), Vec::new());
+        for Anywhere { thread, thread_name, reach, .. } in self.all.lock().iter() {
+            let elsewhere = *thread != thread::id();
+            let awaited = match reach {
+                Reach::Heap(remote) if elsewhere => {
+                    Awaited::Heap(remote.clone(), remote.request(pressure.depth))
+                }
+                Reach::Hook(mailbox) | Reach::Polled(mailbox) if elsewhere => {
+                    Awaited::Foreign(Arc::clone(mailbox), mailbox.post(pressure))
+                }
+                // This thread cannot poll until the allocation is over, so there is no use waiting.
+                Reach::Polled(mailbox) => {
+                    mailbox.post(pressure);
+                    continue;
+                }
+                Reach::Shared(hook) => {
+                    shared.push(Arc::clone(hook));
+                    continue;
+                }
+                Reach::Heap(_) | Reach::Hook(_) => continue,
+            };
+            asked.push((Arc::clone(thread_name), awaited));
+        }
+        // Foreign collectors go first, since what they free may be all that holds a heap's garbage.
+        shared.into_iter().for_each(|hook| _ = run_hook(&*hook, pressure, driver));
+        self.for_each_here(|collector| {
+            if let Local::Hook(hook, _) = collector {
+                run_hook(&*hook, pressure, driver);
+            }
+        });
+        let mut objects = 0;
+        self.for_each_here(|collector| {
+            if let Local::Heap(heap) = collector
+                && let Some(heap) = heap.upgrade()
+            {
+                let full = pressure.depth == Depth::Full;
+                objects += if full { heap.collect() } else { heap.collect_young() }.freed_objects;
+            }
+        });
+        (objects, Asked(asked))
+    }
+}
+
+enum Awaited {
+    Heap(Remote, Request),
+    Foreign(Arc<Mailbox>, u64),
+}
+
+#[derive(Default)]
+pub(super) struct Asked(Vec<(Arc<str>, Awaited)>);
+
+impl Asked {
+    /// The names of the threads that have not answered.
+    pub(super) fn silent(&self) -> Vec<String> {
+        let silent = self.0.iter().filter(|(_, awaited)| match awaited {
+            Awaited::Heap(remote, request) => !remote.answered(request),
+            Awaited::Foreign(mailbox, number) => !mailbox.has_answered(*number),
+        });
+        silent.map(|(name, _)| name.to_string()).collect()
+    }
+}
+
+/// Keeps a heap or a hook attached to a runtime. Made by [`Runtime::attach`](crate::Runtime::attach)
+/// and its like.
+#[must_use = "it is detached when this drops"]
+pub struct Attached {
+    collectors: Arc<Collectors>,
+    attachment: Key,
+    on_its_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Attached {
+    /// A hook's own drop is user code, so it runs once both lists are free.
+    fn drop(&mut self) {
+        let _here = HERE.try_with(|list| {
+            let mut list = list.borrow_mut();
+            let position = list.iter().position(|here| here.attachment == self.attachment)?;
+            Some(list.remove(position))
+        });
+        if self.collectors.process.is_current() {
+            let mut all = self.collectors.all.lock();
+            let position = all.iter().position(|other| other.attachment == self.attachment);
+            let removed = position.map(|position| all.remove(position));
+            self.collectors.any.store(!all.is_empty(), Relaxed);
+            drop(all);
+            if let Some(Reach::Hook(mailbox) | Reach::Polled(mailbox)) =
+                removed.map(|gone| gone.reach)
+            {
+                mailbox.close();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Attached {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attached").finish_non_exhaustive()
+    }
+}

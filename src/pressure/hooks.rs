@@ -1,0 +1,121 @@
+//! Calling other languages' collectors, and leaving word for those that cannot be called now.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use gpugc_collector::Depth;
+
+use super::collectors::Attached;
+use crate::backend::{Driver, Process};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, thread_local};
+
+/// What the runtime asks of a foreign collector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pressure {
+    /// The device bytes that are wanted: `usize::MAX` for all that can be had.
+    pub bytes: usize,
+    /// How hard to try. A collector without generations may ignore [`Depth::Young`].
+    pub depth: Depth,
+}
+
+thread_local! {
+    static IN_HOOK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Returns whether the hook ran: an allocation inside one hook calls no other, nor the same again.
+pub(super) fn run_hook(hook: &dyn Fn(Pressure), pressure: Pressure, driver: &Driver) -> bool {
+    if IN_HOOK.with(|in_hook| in_hook.replace(true)) {
+        return false;
+    }
+    driver.contain("a collector hook", || hook(pressure));
+    IN_HOOK.with(|in_hook| in_hook.set(false));
+    true
+}
+
+/// Requests for one collector, merged until it answers.
+pub(super) struct Mailbox {
+    has_mail: AtomicBool,
+    /// The waiting request, and the number of the latest.
+    mail: Mutex<(Option<Pressure>, u64)>,
+    answered: AtomicU64,
+    process: Process,
+}
+
+impl Mailbox {
+    pub(super) fn new() -> Self {
+        let (has_mail, answered) = (AtomicBool::new(false), AtomicU64::new(0));
+        Self { has_mail, mail: Mutex::default(), answered, process: Process::current() }
+    }
+
+    /// Returns the request's number.
+    pub(super) fn post(&self, pressure: Pressure) -> u64 {
+        let (waiting, latest) = &mut *self.mail.lock();
+        let Pressure { bytes, depth } = waiting.unwrap_or(pressure);
+        *waiting =
+            Some(Pressure { bytes: bytes.max(pressure.bytes), depth: depth.max(pressure.depth) });
+        self.has_mail.store(true, Relaxed);
+        *latest += 1;
+        *latest
+    }
+
+    /// Gives any waiting request to `collect`, which says whether it ran. Returns the same.
+    #[inline]
+    pub(super) fn answer(&self, collect: impl FnOnce(Pressure) -> bool) -> bool {
+        if !self.has_mail.load(Relaxed) || !self.process.is_current() {
+            return false;
+        }
+        let mut mail = self.mail.lock();
+        let (waiting, number) = (mail.0.take(), mail.1);
+        self.has_mail.store(false, Relaxed);
+        drop(mail);
+        let Some(pressure) = waiting else { return false };
+        let ran = collect(pressure);
+        if ran {
+            self.answered.fetch_max(number, Release);
+        } else {
+            self.post(pressure);
+        }
+        ran
+    }
+
+    pub(super) fn has_answered(&self, number: u64) -> bool {
+        self.answered.load(Acquire) >= number
+    }
+
+    /// Nobody need wait for a collector that is gone.
+    pub(super) fn close(&self) {
+        self.answered.store(u64::MAX, Release);
+    }
+}
+
+/// Takes the runtime's requests for a collector that cannot run inside an allocation. Made by
+/// [`Runtime::attach_polled`](crate::Runtime::attach_polled).
+#[must_use = "the collector is detached when this drops"]
+pub struct Polled {
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) _attached: Attached,
+}
+
+impl Polled {
+    /// Calls `collect` if there has been pressure since the last call, and returns whether it did.
+    /// With none, this is one atomic load.
+    ///
+    /// Call it at the collector's safe points, and after an out-of-memory error, before trying
+    /// again. Other threads' allocations wait for it as they do for a heap.
+    #[inline]
+    pub fn poll(&self, collect: impl FnOnce(Pressure)) -> bool {
+        self.mailbox.answer(|pressure| {
+            collect(pressure);
+            true
+        })
+    }
+}
+
+impl fmt::Debug for Polled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Polled").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,167 @@
+//! Making room for memory that libraries take: resources' charges, and calls that allocate behind
+//! the runtime's back. Unlike an array's, their room has to go back to the driver.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpugc_collector::Depth;
+
+use super::census::Census;
+use super::{Climb, Ladder};
+use crate::error::{Error, Result};
+use crate::resource::{Relief, Resources};
+use crate::sync::sleep;
+
+/// What the first eviction for a library frees. Each further one doubles it.
+const FIRST_EVICTION: usize = 64 << 20;
+const NAP: Duration = Duration::from_micros(200);
+
+/// Held by the runtime's handles and its resource kinds, but not by streams. A dead resource may
+/// own a stream, so waiting for the last stream before destroying it would wait for ever.
+pub(crate) struct Keeper(pub(crate) Arc<Ladder>);
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.0.resources.close();
+    }
+}
+
+impl Relief for Keeper {
+    fn resources(&self) -> &Arc<Resources> {
+        &self.0.resources
+    }
+
+    fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool) {
+        let mut climb = Climb::new(0);
+        self.0.collect(depth, &mut climb);
+        self.0.await_answers(&climb, enough);
+    }
+
+    fn charge(&self, bytes: usize) -> Result<()> {
+        let (ladder, mut climb) = (&*self.0, Climb::new(bytes));
+        ladder.collect_if_due(&mut climb);
+        let fits = || ladder.try_charge(bytes, None).unwrap_or(false);
+        let reaped = || {
+            ladder.resources.finish_dead();
+            fits()
+        };
+        if fits() || reaped() {
+            return Ok(());
+        }
+        if bytes <= ladder.memory.pool().pages.limits.budget {
+            for depth in [Depth::Young, Depth::Full] {
+                ladder.collect(depth, &mut climb);
+                if reaped() {
+                    return Ok(());
+                }
+            }
+            if ladder.try_charge(bytes, Some(&mut climb))? {
+                return Ok(());
+            }
+            ladder.await_answers(&climb, &|| false);
+            ladder.resources.drop_all_unused();
+            if ladder.try_charge(bytes, Some(&mut climb))? {
+                return Ok(());
+            }
+        }
+        climb.report.silent_threads = climb.silent_threads();
+        let pool = ladder.memory.pool();
+        ladder.explain(&Census::take(&ladder.memory, &pool.pages), &pool, &mut climb)?;
+        Err(Error::OutOfMemory(Box::new(climb.report)))
+    }
+}
+
+impl Ladder {
+    /// Waits for the threads that were asked to collect, until they have or there is `enough`.
+    fn await_answers(&self, climb: &Climb, enough: &dyn Fn() -> bool) {
+        let start = Instant::now();
+        while !climb.silent_threads().is_empty()
+            && start.elapsed() < self.policy.patience
+            && !enough()
+        {
+            self.collectors.answer(self.memory.driver());
+            sleep(NAP);
+        }
+    }
+
+    /// Charges the budget if it has room once free pages are given back or, given a climb, once
+    /// arrays are moved and evicted.
+    fn try_charge(&self, bytes: usize, climb: Option<&mut Climb>) -> Result<bool> {
+        let mut pool = self.memory.pool();
+        let Some(allowed) = pool.pages.allowed_under(pool.pages.limits.budget, bytes) else {
+            return Ok(false);
+        };
+        let fits = pool.pages.reserved() <= allowed || {
+            let _bypass = self.memory.nurseries.bypass();
+            pool.drain_all(&self.memory);
+            match climb {
+                Some(climb) => self.shrink(&mut pool, allowed, climb)?,
+                None => pool.pages.trim_to(allowed, &self.memory.order)?,
+            }
+        };
+        if fits {
+            pool.pages.charges.add(bytes);
+        }
+        Ok(fits)
+    }
+
+    pub(crate) fn retry<T, E>(
+        &self,
+        mut call: impl FnMut() -> Result<T, E>,
+        is_exhaustion: impl Fn(&E) -> bool,
+    ) -> Result<T, E> {
+        let mut rungs = 0..;
+        loop {
+            let error = match call() {
+                Err(error) if is_exhaustion(&error) => error,
+                settled => return settled,
+            };
+            // Rungs that free nothing are not worth another try.
+            loop {
+                let freed = rungs.next().map(|rung| self.give_back(rung));
+                match freed.and_then(|freed| self.memory.driver().in_cleanup(freed)).flatten() {
+                    Some(true) => break,
+                    Some(false) => {}
+                    None => return Err(error),
+                }
+            }
+        }
+    }
+
+    /// Climbs one rung for a library. Returns whether the driver got anything back, or `None` past
+    /// the last rung.
+    fn give_back(&self, rung: u32) -> Result<Option<bool>> {
+        let (memory, mut climb) = (&*self.memory, Climb::new(usize::MAX));
+        memory.driver().check()?;
+        let destroyed = self.resources.destroyed();
+        match rung {
+            0 => {}
+            1 => _ = self.collect(Depth::Young, &mut climb),
+            2 => _ = self.collect(Depth::Full, &mut climb),
+            _ => _ = self.resources.drop_all_unused(),
+        }
+        // With eviction on, the garbage of a thread that does not answer can be spilled.
+        if !self.policy.evict {
+            self.await_answers(&climb, &|| false);
+        }
+        self.resources.finish_dead();
+        let mut pool = memory.pool();
+        let (_bypass, before) = (memory.nurseries.bypass(), pool.pages.reserved());
+        pool.drain_all(memory);
+        if let Some(round) = rung.checked_sub(4) {
+            let wanted = FIRST_EVICTION.saturating_mul(2usize.saturating_pow(round));
+            let used = pool.pages.space.used_bytes().saturating_sub(wanted);
+            // Other threads could bring arrays back for ever, so the doubling also ends it.
+            let may_evict =
+                self.policy.evict && wanted / 4 < pool.pages.peak_reserved.max(FIRST_EVICTION);
+            if !may_evict || self.evict_down_to(&mut pool, used, &mut climb)? == 0 {
+                return Ok(None);
+            }
+        }
+        if rung >= 3 {
+            self.pack(&mut pool)?;
+        }
+        pool.pages.trim(usize::MAX, &memory.order)?;
+        Ok(Some(pool.pages.reserved() < before || self.resources.destroyed() > destroyed))
+    }
+}

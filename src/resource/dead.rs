@@ -1,0 +1,167 @@
+//! Resources that have lost their last handle, and are waiting for their work to end.
+
+use std::mem;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use crate::array::Memory;
+use crate::error::Error;
+use crate::order::{Fences, Poller};
+use crate::space::Charges;
+use crate::sync::Mutex;
+
+/// A resource's place in its kind's count, and its charge. Dropping it gives both back.
+pub(super) struct Slot {
+    pub(super) count: Arc<AtomicUsize>,
+    pub(super) charges: Arc<Charges>,
+    pub(super) bytes: usize,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.charges.remove(self.bytes);
+        self.count.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(super) struct Doomed {
+    pub(super) value: Box<dyn Send>,
+    pub(super) fences: Fences,
+    pub(super) slot: Slot,
+}
+
+/// A kind's cache.
+pub(super) trait Cache: Send + Sync {
+    /// Lets go of the least recently used entry that has no other handle, if there is one.
+    fn drop_oldest_unused(&self) -> bool;
+}
+
+pub(crate) struct Resources {
+    pub(super) memory: Arc<Memory>,
+    pub(crate) charges: Arc<Charges>,
+    /// The oldest first. `None` once nothing is left that would come back to destroy them.
+    dead: Mutex<Option<Vec<Doomed>>>,
+    caches: Mutex<Vec<Weak<dyn Cache>>>,
+    destroyed: AtomicU64,
+}
+
+impl Resources {
+    pub(crate) fn new(memory: &Arc<Memory>) -> Self {
+        Self {
+            memory: Arc::clone(memory),
+            charges: Arc::clone(&memory.pool().pages.charges),
+            dead: Mutex::new(Some(Vec::new())),
+            caches: Mutex::default(),
+            destroyed: AtomicU64::new(0),
+        }
+    }
+
+    /// How many have been destroyed in all.
+    pub(crate) fn destroyed(&self) -> u64 {
+        self.destroyed.load(Relaxed)
+    }
+
+    pub(super) fn add_cache(&self, cache: Weak<dyn Cache>) {
+        let mut caches = self.caches.lock();
+        caches.retain(|cache| cache.strong_count() > 0);
+        caches.push(cache);
+    }
+
+    pub(super) fn bury(&self, mut doomed: Doomed) {
+        if self.memory.driver().forked() {
+            return mem::forget(doomed);
+        }
+        self.memory.order.prune(&mut doomed.fences);
+        if !doomed.fences.is_empty()
+            && let Some(dead) = &mut *self.dead.lock()
+        {
+            return dead.push(doomed);
+        }
+        // Rather than destroy it under running work, leak it.
+        self.finish(doomed).unwrap_or_else(mem::forget);
+    }
+
+    /// Drops the value of a resource whose work has finished.
+    pub(super) fn destroy(&self, Doomed { value, slot, .. }: Doomed) {
+        let (driver, mut value) = (self.memory.driver(), Some(value));
+        let mut drop_value = || driver.contain("a resource's drop", || drop(value.take()));
+        let in_context = driver.release(|_| {
+            drop_value();
+            Ok(())
+        });
+        if !in_context {
+            drop_value();
+        }
+        drop(slot);
+        self.destroyed.fetch_add(1, Relaxed);
+    }
+
+    /// Waits for a resource's work and destroys it, or hands it back if the wait fails.
+    fn finish(&self, doomed: Doomed) -> Result<(), Doomed> {
+        let finished = self.memory.order.finish_all(&doomed.fences);
+        // After a fault the device runs nothing.
+        if !matches!(finished, Err(Error::Fault(_)))
+            && self.memory.driver().in_cleanup(finished).is_none()
+        {
+            return Err(doomed);
+        }
+        self.destroy(doomed);
+        Ok(())
+    }
+
+    /// Destroys the dead that `chosen` picks, waiting for them. Returns whether it destroyed any.
+    fn reap(&self, mut chosen: impl FnMut(&Doomed) -> bool) -> bool {
+        let taken: Vec<_> = match &mut *self.dead.lock() {
+            Some(dead) => dead.extract_if(.., |doomed| chosen(doomed)).collect(),
+            None => return false,
+        };
+        let mut any = false;
+        for doomed in taken {
+            any |= self.finish(doomed).map_err(|unfinished| self.bury(unfinished)).is_ok();
+        }
+        any
+    }
+
+    /// Destroys the dead whose work has finished, without waiting.
+    pub(crate) fn reap_finished(&self) -> bool {
+        let mut poller = Poller::new(&self.memory.order, None);
+        self.reap(|doomed| poller.is_clear(&doomed.fences))
+    }
+
+    pub(crate) fn finish_dead(&self) -> bool {
+        self.reap(|_| true)
+    }
+
+    /// Waits for and destroys the oldest of the dead that share a count.
+    pub(super) fn finish_oldest(&self, count: &Arc<AtomicUsize>) -> bool {
+        let mut found = false;
+        self.reap(|doomed| {
+            Arc::ptr_eq(&doomed.slot.count, count) && !mem::replace(&mut found, true)
+        })
+    }
+
+    /// Destroys the dead, and the cached resources that nobody is using. Returns whether any were.
+    pub(crate) fn drop_all_unused(&self) -> bool {
+        let (before, caches) = (self.destroyed(), self.caches.lock().clone());
+        for cache in caches.iter().filter_map(Weak::upgrade) {
+            while cache.drop_oldest_unused() {}
+        }
+        self.finish_dead();
+        self.destroyed() > before
+    }
+
+    /// From now on, dropping a resource waits for its work.
+    pub(crate) fn close(&self) {
+        if !self.memory.driver().forked() {
+            let dead = self.dead.lock().take();
+            dead.into_iter().flatten().for_each(|doomed| self.bury(doomed));
+        }
+    }
+}
+
+impl Drop for Resources {
+    /// Only in a forked child are any left, and their drops would call the driver.
+    fn drop(&mut self) {
+        mem::forget(self.dead.get_mut().take().filter(|dead| !dead.is_empty()));
+    }
+}

@@ -1,0 +1,176 @@
+//! Plans, streams and library handles, managed like arrays.
+//!
+//! A resource is counted against its kind's limit and charged to the budget until it is destroyed.
+//! When its last handle drops it waits among the dead for its work to end, and whichever thread
+//! next makes a resource or runs short of memory destroys it.
+
+mod dead;
+mod kind;
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use gpugc_collector::{Depth, Trace, Tracer};
+
+pub(crate) use self::dead::Resources;
+use self::dead::{Doomed, Slot};
+pub use self::kind::ResourceKind;
+use crate::array::{Stream, Visit};
+use crate::error::{Error, Result};
+use crate::order::Fences;
+use crate::sync::Mutex;
+
+/// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
+pub(crate) trait Relief: Send + Sync {
+    fn resources(&self) -> &Arc<Resources>;
+    /// A full collection also waits for other threads, unless there is `enough`.
+    fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool);
+    /// Makes room in the budget, and adds to the charges.
+    fn charge(&self, bytes: usize) -> Result<()>;
+}
+
+/// A counted handle to a library's object. Made by a [`ResourceKind`].
+///
+/// After the last handle drops, on any thread, the value is dropped with the device's context
+/// current, once the work queued under its guards has finished. A value must not own a
+/// [`Runtime`](crate::Runtime) handle or its own kind, which would keep it alive.
+pub struct Resource<T: Send + 'static>(Arc<Shared<T>>);
+
+struct Shared<T: Send + 'static> {
+    resources: Arc<Resources>,
+    state: Mutex<State<T>>,
+}
+
+struct State<T> {
+    /// `None` while a guard has it, and once it is destroyed.
+    value: Option<Box<T>>,
+    /// `None` once it is destroyed.
+    slot: Option<Slot>,
+    fences: Fences,
+}
+
+impl<T: Send + 'static> State<T> {
+    fn doom(&mut self) -> Option<Doomed> {
+        let value = self.value.take()?;
+        Some(Doomed { value, fences: std::mem::take(&mut self.fences), slot: self.slot.take()? })
+    }
+}
+
+impl<T: Send + 'static> Resource<T> {
+    fn new(resources: &Arc<Resources>, value: T, slot: Slot) -> Self {
+        let state =
+            State { value: Some(Box::new(value)), slot: Some(slot), fences: Fences::default() };
+        Self(Arc::new(Shared { resources: Arc::clone(resources), state: Mutex::new(state) }))
+    }
+
+    /// Takes the value for work on `stream`, which is put behind the work of earlier guards.
+    ///
+    /// Fails with [`Error::Conflict`] while another guard is open, and with [`Error::Capture`] on a
+    /// stream that is capturing, since a graph would not keep the resource alive.
+    pub fn guard<'a>(&'a self, stream: &'a Stream) -> Result<ResourceGuard<'a, T>> {
+        let visit = stream.visit(&self.0.resources.memory)?;
+        let mut state = self.0.state.lock();
+        if state.slot.is_none() {
+            return Err(Error::Destroyed);
+        }
+        visit.wait(&state.fences)?;
+        let value = Some(state.value.take().ok_or(Error::Conflict)?);
+        Ok(ResourceGuard { shared: &self.0, value, visit })
+    }
+
+    /// Waits for its work and destroys it now, though handles remain; they give
+    /// [`Error::Destroyed`] from then on. Calling it twice is harmless.
+    ///
+    /// Fails with [`Error::Conflict`] while a guard is open.
+    pub fn destroy(&self) -> Result<()> {
+        let resources = &self.0.resources;
+        resources.memory.driver().check()?;
+        loop {
+            let mut state = self.0.state.lock();
+            if state.slot.is_none() {
+                return Ok(());
+            }
+            resources.memory.order.prune(&mut state.fences);
+            if state.fences.is_empty() {
+                let doomed = state.doom().ok_or(Error::Conflict)?;
+                drop(state);
+                resources.destroy(doomed);
+                return Ok(());
+            }
+            let fences = state.fences.clone();
+            drop(state);
+            resources.memory.order.finish_all(&fences)?;
+        }
+    }
+
+    /// Whether [`destroy`](Self::destroy) has been called.
+    fn is_destroyed(&self) -> bool {
+        self.0.state.lock().slot.is_none()
+    }
+}
+
+impl<T: Send + 'static> Drop for Shared<T> {
+    fn drop(&mut self) {
+        if let Some(doomed) = self.state.get_mut().doom() {
+            self.resources.bury(doomed);
+        }
+    }
+}
+
+impl<T: Send + 'static> Clone for Resource<T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<T: Send + 'static> fmt::Debug for Resource<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resource<{}>", std::any::type_name::<T>())
+    }
+}
+
+// SAFETY: a `Send` value holds no `Gc`, and none is reported.
+unsafe impl<T: Send + 'static> Trace for Resource<T> {
+    fn trace(&self, _: &mut Tracer) {}
+}
+
+/// A resource's value, for queuing work on one stream. Made by [`Resource::guard`]. Dropping it
+/// does not wait for the work, and forgetting it leaks the resource.
+pub struct ResourceGuard<'a, T: Send + 'static> {
+    shared: &'a Shared<T>,
+    /// Taken out of the resource, so that user code runs under no lock. `None` only in the drop.
+    value: Option<Box<T>>,
+    visit: Visit<'a>,
+}
+
+impl<T: Send + 'static> Deref for ResourceGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_deref().expect("a guard has the value until it drops")
+    }
+}
+
+impl<T: Send + 'static> DerefMut for ResourceGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_deref_mut().expect("a guard has the value until it drops")
+    }
+}
+
+impl<T: Send + 'static> Drop for ResourceGuard<'_, T> {
+    fn drop(&mut self) {
+        if self.shared.resources.memory.driver().forked() {
+            return std::mem::forget(self.value.take());
+        }
+        let fences = self.visit.stamp().into();
+        let mut state = self.shared.state.lock();
+        (state.value, state.fences) = (self.value.take(), fences);
+    }
+}
+
+impl<T: Send + 'static> fmt::Debug for ResourceGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ResourceGuard<{}>", std::any::type_name::<T>())
+    }
+}

@@ -1,0 +1,233 @@
+//! Library handles, and memory that libraries take.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use gpugc::sim::{Simulator, Usage};
+use gpugc::{
+    Backend, Error, Gc, GcCell, Heap, Resource, ResourceKind, Runtime, Stream, Ticket, Trace,
+};
+
+use crate::support::{MIB, Rig, mib, tie};
+
+cases! {
+    reaching_the_limit_collects_and_fails_only_if_all_are_in_use,
+    charges_share_the_budget_with_arrays,
+    a_resource_is_destroyed_after_its_work_from_any_thread_or_on_request,
+    the_cache_drops_its_least_recently_used_unused_entry,
+    a_resource_may_own_handles_and_panic_in_its_drop,
+    retry_gives_back_more_at_each_try,
+}
+
+/// Counts its drops, and checks at each that its work has finished.
+#[derive(Default)]
+struct Handle {
+    work: Option<Ticket>,
+    dropped: Arc<AtomicUsize>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        assert!(self.work.as_ref().is_none_or(|work| work.is_done().unwrap()));
+        self.dropped.fetch_add(1, Relaxed);
+    }
+}
+
+fn handle() -> Result<Handle, Error> {
+    Ok(Handle::default())
+}
+
+#[derive(Trace)]
+struct Cycle(GcCell<Option<Gc<Cycle>>>, Resource<Handle>);
+
+fn forget_in_a_cycle(heap: &Heap, resource: Resource<Handle>) {
+    let cycle = heap.alloc(Cycle(GcCell::new(None), resource));
+    *cycle.0.borrow_mut() = Some(cycle.clone());
+}
+
+fn work_with(rig: &Rig, resource: &Resource<Handle>, stream: &Stream) {
+    let mut guard = resource.guard(stream).unwrap();
+    drop(rig.filled(64, 1, stream).unwrap());
+    guard.work = Some(stream.ticket().unwrap());
+}
+
+fn reaching_the_limit_collects_and_fails_only_if_all_are_in_use(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB).slow(200);
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    let kind: ResourceKind<Handle> = rig.rt.resource_kind("handle", 4).unwrap();
+    for _ in 0..100 {
+        let resource = kind
+            .create(0, || (kind.count() <= 4).then(Handle::default).ok_or(Error::Freed))
+            .unwrap();
+        work_with(&rig, &resource, &stream);
+        forget_in_a_cycle(&heap, resource);
+    }
+    assert!(matches!(kind.create(MIB, || Err(Error::Conflict)), Err(Error::Conflict)));
+    let in_use = [(); 4].map(|()| kind.create(0, handle).unwrap());
+    let error = kind.create(0, handle).unwrap_err();
+    assert_eq!(error.to_string(), "all 4 resources of the kind \"handle\" are in use");
+    assert_eq!((kind.count(), rig.rt.stats().resource_bytes), (4, 0));
+    assert!(matches!(rig.rt.resource_kind::<Handle, ()>("none", 0), Err(Error::BadSetting { .. })));
+    drop((in_use, kind, stream));
+    rig.finish();
+}
+
+fn charges_share_the_budget_with_arrays(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB).slow(200);
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    let kind: ResourceKind<Handle> = rig.rt.resource_kind("handle", usize::MAX).unwrap();
+    let array = rig.filled(mib(2), 1, &stream).unwrap();
+    for _ in 0..50 {
+        let resource = kind.create(2 * MIB, handle).unwrap();
+        work_with(&rig, &resource, &stream);
+        forget_in_a_cycle(&heap, resource);
+        assert!(rig.rt.stats().resource_bytes + rig.rt.stats().reserved_bytes <= 8 * MIB);
+    }
+    let large = kind.create(8 * MIB, handle).unwrap();
+    assert_eq!((array.is_resident(), kind.count()), (false, 1));
+    let Err(Error::OutOfMemory(report)) = array.read(&stream) else { panic!() };
+    assert_eq!(report.resources, 8 * MIB);
+    assert!(matches!(kind.create(1, handle), Err(Error::OutOfMemory(_))));
+    assert!(matches!(kind.create(usize::MAX, handle), Err(Error::OutOfMemory(_))));
+    assert!(rig.rt.set_budget(4 * MIB).is_err());
+    forget_in_a_cycle(&heap, large);
+    drop(array.read(&stream).unwrap());
+    // An array that needs the whole budget also empties the cache.
+    kind.cached((), 2 * MIB, handle).unwrap();
+    drop(rig.filled(mib(8), 2, &stream).unwrap());
+    rig.check(&array, 1, &stream);
+    assert_eq!((kind.count(), rig.rt.stats().cleanup_errors), (0, 0));
+}
+
+fn a_resource_is_destroyed_after_its_work_from_any_thread_or_on_request(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB).slow(20_000);
+    let (first, second, dropped) = (rig.stream(), rig.stream(), Arc::new(AtomicUsize::new(0)));
+    let kind: ResourceKind<Handle> = rig.rt.resource_kind("handle", 4).unwrap();
+    let counted = || {
+        kind.create(MIB, || Ok::<_, Error>(Handle { work: None, dropped: dropped.clone() }))
+            .unwrap()
+    };
+
+    let resource = counted();
+    work_with(&rig, &resource, &first);
+    // The second stream's guard follows the first's, so it alone stands for both.
+    let guard = resource.guard(&second).unwrap();
+    assert!(matches!(resource.guard(&first), Err(Error::Conflict)));
+    assert!(matches!(resource.destroy(), Err(Error::Conflict)));
+    drop(guard);
+    resource.clone().destroy().and(resource.destroy()).unwrap();
+    assert!(matches!(resource.guard(&first), Err(Error::Destroyed)));
+    assert_eq!((dropped.load(Relaxed), kind.count(), rig.rt.stats().resource_bytes), (1, 0, 0));
+
+    let (resource, waits) = (counted(), rig.rt.stats().host_waits);
+    work_with(&rig, &resource, &first);
+    thread::spawn(move || drop(resource)).join().unwrap();
+    assert_eq!(rig.rt.stats().host_waits, waits);
+    rig.rt.perform_gc().unwrap();
+    assert_eq!((dropped.load(Relaxed), rig.rt.stats().cleanup_errors), (2, 0));
+
+    let [before, after] = [counted(), counted()];
+    [&before, &after].into_iter().for_each(|resource| work_with(&rig, resource, &first));
+    drop((before, kind, rig));
+    assert_eq!(dropped.load(Relaxed), 3);
+    drop(after);
+    assert_eq!(dropped.load(Relaxed), 4);
+}
+
+fn the_cache_drops_its_least_recently_used_unused_entry(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (kind, made) =
+        (rig.rt.resource_kind::<Handle, char>("handle", 3).unwrap(), Mutex::new(String::new()));
+    let get =
+        |key| kind.cached(key, 0, || handle().inspect(|_| made.lock().unwrap().push(key))).unwrap();
+    let in_use = get('a');
+    "bcbdba".chars().for_each(|key| drop(get(key)));
+    assert_eq!(*made.lock().unwrap(), "abcd");
+    in_use.destroy().unwrap();
+    "acb".chars().for_each(|key| drop(get(key)));
+    assert_eq!((made.lock().unwrap().as_str(), kind.count()), ("abcdac", 3));
+    rig.rt.perform_gc().unwrap();
+    assert_eq!(kind.count(), 0);
+}
+
+fn a_resource_may_own_handles_and_panic_in_its_drop(backend: Backend) {
+    struct Owner(
+        #[allow(dead_code, reason = "only held")] (Stream, gpugc::Array<u32>, Resource<Handle>),
+    );
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new("in a resource"));
+        }
+    }
+    let rig = Rig::with_budget(backend, 8 * MIB).slow(1000);
+    let (stream, simulator) = (rig.stream(), rig.simulator.clone());
+    let inner: ResourceKind<Handle> = rig.rt.resource_kind("inner", 2).unwrap();
+    let outer: ResourceKind<Owner> = rig.rt.resource_kind("outer", 1).unwrap();
+    for seed in 0..3 {
+        let make = || {
+            Ok::<_, Error>(Owner((
+                stream.clone(),
+                rig.filled(64, seed, &stream)?,
+                inner.create(0, handle)?,
+            )))
+        };
+        drop(outer.create(MIB, make).unwrap().guard(&stream).unwrap());
+    }
+    assert!(rig.rt.stats().cleanup_errors >= 2);
+    drop((stream, inner, outer, rig));
+    assert!(simulator.is_none_or(|simulator| simulator.usage(0) == Usage::default()));
+}
+
+fn retry_gives_back_more_at_each_try(backend: Backend) {
+    let rig = Rig::with_budget(backend, 16 * MIB).slow(1000);
+    let (stream, heap) = (rig.stream(), Heap::new());
+    let [pinned, idle, garbage, dead] =
+        [1, 2, 3, 4].map(|seed| rig.filled(mib(4), seed, &stream).unwrap());
+    let (_pin, _attached) = (pinned.pin(&stream).unwrap(), rig.rt.attach(&heap));
+    drop((tie(&heap, garbage), dead));
+    assert_eq!(
+        rig.rt.retry(|| Err::<(), _>("bad argument"), |&error| error == "full"),
+        Err("bad argument")
+    );
+    let mut seen = Vec::new();
+    let call = || {
+        seen.push(rig.rt.stats().reserved_bytes / MIB);
+        Err::<(), _>("full")
+    };
+    assert_eq!(rig.rt.retry(call, |&error| error == "full"), Err("full"));
+    assert_eq!(seen, [16, 12, 8, 4]);
+    rig.check(&idle, 2, &stream);
+}
+
+#[test]
+fn retry_lets_another_allocator_have_what_the_runtime_held() {
+    let simulator = Simulator::builder().memory(32 * MIB).build().unwrap();
+    let rig = |evict| {
+        Rig::around(
+            Runtime::builder()
+                .environment(false)
+                .simulator(&simulator)
+                .evict(evict)
+                .build()
+                .unwrap(),
+            None,
+        )
+    };
+    let (ours, library) = (rig(false), rig(false));
+    let (stream, theirs) = (ours.stream(), library.stream());
+    let arrays: Vec<_> =
+        (0..32).map(|seed| (seed, ours.filled(mib(1), seed, &stream).unwrap())).collect();
+    let kept: Vec<_> = arrays.into_iter().step_by(4).collect();
+    let take = |size| {
+        ours.rt.retry(
+            || library.filled(mib(size), 1, &theirs),
+            |error| matches!(error, Error::OutOfMemory(_)),
+        )
+    };
+    library.check(&take(24).unwrap(), 1, &theirs);
+    assert!(take(26).is_err());
+    kept.iter().for_each(|(seed, array)| ours.check(array, *seed, &stream));
+}
