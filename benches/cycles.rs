@@ -54,6 +54,8 @@ struct Run {
     /// Inside the runtime's calls that collected, which includes finding the block afterwards.
     collecting: Duration,
     longest: Duration,
+    /// The heap's own pauses, which lie within `collecting` unless the case forces them.
+    paused: Duration,
     full_collections: u64,
 }
 
@@ -81,6 +83,7 @@ fn run(case: &Case, cyclic: bool, rig: &Rig, heap: &Heap, stream: &Stream) -> Re
     stream.synchronize()?;
     run.time = start.elapsed();
     run.full_collections = heap.stats().full_collections - before.full_collections;
+    run.paused = heap.stats().total_pause - before.total_pause;
     Ok(run)
 }
 
@@ -106,7 +109,9 @@ fn measure(case: &Case) -> Result<()> {
         cyclic_ms.median / plain_ms.median
     );
     println!(
-        "  collecting {:.1}% of the time; longest pause {:.1?} ({:.1?} while warming up)",
+        "  of the time, {:.1}% in the heap's pauses and {:.1}% in allocations that collected, the \
+         longest {:.1?} ({:.1?} while warming up)",
+        100.0 * sum(|run| run.paused) / sum(|run| run.time),
         100.0 * sum(|run| run.collecting) / sum(|run| run.time),
         cyclic.iter().map(|run| run.longest).max().unwrap_or_default(),
         cold.longest,

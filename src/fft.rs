@@ -21,6 +21,7 @@ use bytemuck::Pod;
 use cudarc::cufft::sys::{self, cufftResult, cufftType};
 
 use crate::backend::os::pointer;
+use crate::thread::{self, ThreadId};
 use crate::{Array, Error, Resource, ResourceKind, Result, Runtime, Stream, Trace, Tracer};
 
 /// What a plan is charged. cuFFT does not tell what it keeps besides the work area.
@@ -154,7 +155,7 @@ fn check(call: &'static str, status: cufftResult) -> Result<(), Failure> {
 /// Makes plans, never more than a limit at once. Clones share the limit and the cache.
 #[derive(Clone, Debug)]
 pub struct Planner {
-    plans: ResourceKind<RawPlan, (Spec, bool)>,
+    plans: ResourceKind<RawPlan, (Spec, bool, ThreadId)>,
     rt: Runtime,
 }
 
@@ -180,13 +181,14 @@ impl Planner {
     /// A new plan, destroyed some time after its last handle drops.
     pub fn plan<F: Scalar>(&self, spec: &Spec) -> Result<Plan<F>> {
         let lengths = spec.lengths()?;
-        Ok(self.wrap(spec, lengths, self.plans.create(PLAN_BYTES, || self.make::<F>(spec))?))
+        Ok(Self::wrap(spec, lengths, self.plans.create(PLAN_BYTES, || self.make::<F>(spec))?))
     }
 
-    /// As [`plan`](Self::plan), from a cache of the most recently used.
+    /// As [`plan`](Self::plan), from a cache of the most recently used. Each thread has its own
+    /// entries, since two cannot run one plan at once.
     pub fn cached<F: Scalar>(&self, spec: &Spec) -> Result<Plan<F>> {
-        let (lengths, key) = (spec.lengths()?, (spec.clone(), is_double::<F>()));
-        Ok(self.wrap(spec, lengths, self.plans.cached(key, PLAN_BYTES, || self.make::<F>(spec))?))
+        let (lengths, key) = (spec.lengths()?, (spec.clone(), is_double::<F>(), thread::id()));
+        Ok(Self::wrap(spec, lengths, self.plans.cached(key, PLAN_BYTES, || self.make::<F>(spec))?))
     }
 
     fn make<F>(&self, spec: &Spec) -> Result<RawPlan> {
@@ -196,15 +198,17 @@ impl Planner {
         // cuFFT has reported running out, of memory or of plans, as each of these.
         let exhaustion =
             [CUFFT_ALLOC_FAILED, CUFFT_INTERNAL_ERROR, CUFFT_INVALID_PLAN, CUFFT_SETUP_FAILED];
-        let made = self.rt.retry(
-            || RawPlan::new(spec, is_double::<F>()),
-            |failure| exhaustion.contains(&failure.1),
-        );
-        made.map_err(Failure::into_error)
+        // A collection between tries may switch the thread's context, so each enters it anew.
+        let attempt = || match self.rt.driver().call(|_| Ok(RawPlan::new(spec, is_double::<F>()))) {
+            Ok(made) => made.map(Ok),
+            Err(error) => Ok(Err(error)),
+        };
+        let made = self.rt.retry(attempt, |failure| exhaustion.contains(&failure.1));
+        made.map_err(Failure::into_error)?
     }
 
-    fn wrap<F>(&self, spec: &Spec, lengths: (usize, usize), raw: Resource<RawPlan>) -> Plan<F> {
-        Plan { raw, transform: spec.transform, lengths, rt: self.rt.clone(), scalar: PhantomData }
+    fn wrap<F>(spec: &Spec, lengths: (usize, usize), raw: Resource<RawPlan>) -> Plan<F> {
+        Plan { raw, transform: spec.transform, lengths, scalar: PhantomData }
     }
 }
 
@@ -219,7 +223,6 @@ pub struct Plan<F> {
     raw: Resource<RawPlan>,
     transform: Transform,
     lengths: (usize, usize),
-    rt: Runtime,
     scalar: PhantomData<fn() -> F>,
 }
 
@@ -275,7 +278,7 @@ impl<F: Scalar> Plan<F> {
         run: impl FnOnce(&RawPlan, &Array<u8>) -> Result<()>,
     ) -> Result<()> {
         let plan = self.raw.guard(stream)?;
-        run(&plan, &self.rt.alloc(plan.work_bytes, stream)?)
+        run(&plan, &Array::allocate(stream.memory(), plan.work_bytes, stream)?)
     }
 
     /// # Safety
@@ -305,7 +308,7 @@ impl<F: Scalar> Plan<F> {
             };
             check("cufftExec", status)
         };
-        self.rt.driver().call(|_| calls().map_err(Failure::into_error))
+        stream.memory().driver().call(|_| calls().map_err(Failure::into_error))
     }
 }
 

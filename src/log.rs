@@ -4,6 +4,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::sync::thread_local;
 
@@ -33,7 +34,7 @@ pub(crate) fn cleanup_error(error: &crate::Error) {
 
 pub(crate) fn emit(event: impl FnOnce() + 'static) {
     if LOCKS.with(Cell::get) == 0 {
-        return event();
+        return contained(event);
     }
     // A thread that is exiting has nowhere to keep the event.
     if EVENTS.try_with(|events| events.borrow_mut().push(Box::new(event))).is_ok() {
@@ -64,5 +65,10 @@ impl Drop for Hush {
 #[cold]
 fn flush() {
     LOCKS.with(|locks| locks.set(0));
-    EVENTS.try_with(RefCell::take).into_iter().flatten().for_each(|event| event());
+    EVENTS.try_with(RefCell::take).into_iter().flatten().for_each(contained);
+}
+
+/// A subscriber's panic must not unwind out of a drop, or past a block that has no owner yet.
+fn contained(event: impl FnOnce()) {
+    catch_unwind(AssertUnwindSafe(event)).unwrap_or_else(std::mem::forget);
 }

@@ -89,7 +89,7 @@ impl<'a> Capture<'a> {
             let mut on_lane = state.claims.iter().filter(|claim| claim.lane == lane.name);
             on_lane.any(|claim| matches!(claim.holder, Holder::Guard(_)))
         });
-        let begun = if guarded {
+        let begun = if guarded || *lane.visits.lock() > 0 {
             Err(Error::Capture("a guard is already open on the stream"))
         } else {
             lane.memory.order.begin_capture(lane.id())

@@ -99,12 +99,14 @@ impl Stream {
 
     pub(crate) fn visit(&self, memory: &Arc<Memory>) -> Result<Visit<'_>> {
         let lane = self.lane(memory)?;
-        lane.refuse_capture()?;
-        Ok(Visit { lane, on_its_thread: PhantomData })
+        // Counted first, so that a capture that is starting either sees the visit or is seen.
+        *lane.visits.lock() += 1;
+        let visit = Visit { lane, on_its_thread: PhantomData };
+        visit.lane.refuse_capture().map(|()| visit)
     }
 
     #[inline]
-    pub(super) fn memory(&self) -> &Arc<Memory> {
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.0.memory
     }
 
@@ -179,6 +181,14 @@ impl Visit<'_> {
     }
 }
 
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        if !self.lane.memory.driver().forked() {
+            *self.lane.visits.lock() -= 1;
+        }
+    }
+}
+
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream").field("device", &self.memory().driver().info().name).finish()
@@ -209,6 +219,7 @@ pub(super) struct OpenLane {
     pub(super) memory: Arc<Memory>,
     /// The thread that is capturing a graph on it, or zero.
     pub(super) capturer: AtomicU64,
+    pub(super) visits: Mutex<usize>,
     pub(super) footprint: Mutex<Footprint>,
     pub(super) supply: Arc<dyn Supply>,
 }
@@ -221,6 +232,7 @@ impl OpenLane {
             name: LaneRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
             memory: Arc::clone(memory),
             capturer: AtomicU64::new(0),
+            visits: Mutex::default(),
             footprint: Mutex::default(),
             supply,
         })

@@ -120,13 +120,16 @@ impl Collectors {
         Attached { collectors: Arc::clone(self), attachment, on_its_thread: PhantomData }
     }
 
-    /// The list is not borrowed during a visit, since a collector may attach or detach.
+    /// Visits those attached before the call. The list, which is in key order, is not borrowed
+    /// during a visit, since a collector may attach or detach.
     fn for_each_here(&self, mut visit: impl FnMut(Local)) {
-        let mut after = None;
+        let (mut after, mut last) = (None, None);
         while let Ok(Some((attachment, collector))) = HERE.try_with(|list| {
-            let is_next =
-                |here: &&Here| here.runtime == self.runtime && Some(here.attachment) > after;
-            list.borrow().iter().find(is_next).map(|here| (here.attachment, here.collector.clone()))
+            let list = list.borrow();
+            let last = *last.get_or_insert(list.last()?.attachment);
+            let rest = &list[list.partition_point(|here| Some(here.attachment) <= after)..];
+            let next = rest.iter().find(|here| here.runtime == self.runtime)?;
+            (next.attachment <= last).then(|| (next.attachment, next.collector.clone()))
         }) {
             after = Some(attachment);
             visit(collector);

@@ -14,6 +14,8 @@ use crate::sync::sleep;
 
 /// What the first eviction for a library frees. Each further one doubles it.
 const FIRST_EVICTION: usize = 64 << 20;
+/// Once resources take this share of the budget, a new one displaces cached ones before arrays.
+const CACHE_SHARE: usize = 8;
 const NAP: Duration = Duration::from_micros(200);
 
 /// Held by the runtime's handles and its resource kinds, but not by streams. A dead resource may
@@ -32,7 +34,7 @@ impl Relief for Keeper {
     }
 
     fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool) {
-        let mut climb = Climb::new(0);
+        let mut climb = Climb::new(usize::MAX);
         self.0.collect(depth, &mut climb);
         self.0.await_answers(&climb, enough);
     }
@@ -48,19 +50,28 @@ impl Relief for Keeper {
         if fits() || reaped() {
             return Ok(());
         }
-        if bytes <= ladder.memory.pool().pages.limits.budget {
-            for depth in [Depth::Young, Depth::Full] {
-                ladder.collect(depth, &mut climb);
+        let budget = ladder.memory.pool().pages.limits.budget;
+        if bytes <= budget {
+            ladder.collect(Depth::Young, &mut climb);
+            let caches_are_large = || ladder.resources.charges.now() > budget / CACHE_SHARE;
+            loop {
                 if reaped() {
                     return Ok(());
                 }
+                if !(caches_are_large() && ladder.resources.drop_one_unused()) {
+                    break;
+                }
             }
+            ladder.collect(Depth::Full, &mut climb);
+            if reaped() || ladder.try_charge(bytes, Some(&mut climb))? {
+                return Ok(());
+            }
+            ladder.resources.drop_all_unused();
             if ladder.try_charge(bytes, Some(&mut climb))? {
                 return Ok(());
             }
             ladder.await_answers(&climb, &|| false);
-            ladder.resources.drop_all_unused();
-            if ladder.try_charge(bytes, Some(&mut climb))? {
+            if reaped() || ladder.try_charge(bytes, Some(&mut climb))? {
                 return Ok(());
             }
         }
@@ -110,30 +121,25 @@ impl Ladder {
         mut call: impl FnMut() -> Result<T, E>,
         is_exhaustion: impl Fn(&E) -> bool,
     ) -> Result<T, E> {
-        let mut rungs = 0..;
+        let mut rung = 0;
+        // Every rung gets its try: a collection may have freed memory that is not the runtime's.
         loop {
-            let error = match call() {
-                Err(error) if is_exhaustion(&error) => error,
-                settled => return settled,
-            };
-            // Rungs that free nothing are not worth another try.
-            loop {
-                let freed = rungs.next().map(|rung| self.give_back(rung));
-                match freed.and_then(|freed| self.memory.driver().in_cleanup(freed)).flatten() {
-                    Some(true) => break,
-                    Some(false) => {}
-                    None => return Err(error),
+            match call() {
+                Err(error) if is_exhaustion(&error) => {
+                    if self.memory.driver().in_cleanup(self.give_back(rung)) != Some(true) {
+                        return Err(error);
+                    }
                 }
+                settled => return settled,
             }
+            rung += 1;
         }
     }
 
-    /// Climbs one rung for a library. Returns whether the driver got anything back, or `None` past
-    /// the last rung.
-    fn give_back(&self, rung: u32) -> Result<Option<bool>> {
+    /// Climbs one rung for a library. Returns false past the last.
+    fn give_back(&self, rung: u32) -> Result<bool> {
         let (memory, mut climb) = (&*self.memory, Climb::new(usize::MAX));
         memory.driver().check()?;
-        let destroyed = self.resources.destroyed();
         match rung {
             0 => {}
             1 => _ = self.collect(Depth::Young, &mut climb),
@@ -146,7 +152,7 @@ impl Ladder {
         }
         self.resources.finish_dead();
         let mut pool = memory.pool();
-        let (_bypass, before) = (memory.nurseries.bypass(), pool.pages.reserved());
+        let _bypass = memory.nurseries.bypass();
         pool.drain_all(memory);
         if let Some(round) = rung.checked_sub(4) {
             let wanted = FIRST_EVICTION.saturating_mul(2usize.saturating_pow(round));
@@ -155,13 +161,13 @@ impl Ladder {
             let may_evict =
                 self.policy.evict && wanted / 4 < pool.pages.peak_reserved.max(FIRST_EVICTION);
             if !may_evict || self.evict_down_to(&mut pool, used, &mut climb)? == 0 {
-                return Ok(None);
+                return Ok(false);
             }
         }
         if rung >= 3 {
             self.pack(&mut pool)?;
         }
         pool.pages.trim(usize::MAX, &memory.order)?;
-        Ok(Some(pool.pages.reserved() < before || self.resources.destroyed() > destroyed))
+        Ok(true)
     }
 }

@@ -99,12 +99,13 @@ impl Supply for Ladder {
         // Rung 5: collect, the young and then everything.
         for depth in [Depth::Young, Depth::Full] {
             if self.collect_under_pressure(depth, &mut climb)
-                && let Some(found) = self.grow_or_borrow(request, usize::MAX)?
+                && let Some(found) = self.reuse_or_grow(request)?
             {
                 return Ok(found);
             }
         }
 
+        let mut dropped_resources = false;
         loop {
             // Rungs 6 and 7: compact and evict, with the space to ourselves.
             climb.report.silent_threads = climb.silent_threads();
@@ -116,7 +117,9 @@ impl Supply for Ladder {
                 self.collect(Depth::Full, &mut climb);
                 continue;
             }
-            if self.resources.charges.now() > 0 && self.resources.drop_all_unused() {
+            // A dead or cached resource may hold a charge, an array or a pin.
+            if !std::mem::replace(&mut dropped_resources, true) && self.resources.drop_all_unused()
+            {
                 continue;
             }
             // Rung 8: wait for other threads.
@@ -131,7 +134,7 @@ impl Ladder {
     pub(crate) fn new(memory: Arc<Memory>, policy: Policy, idle_trim: Option<IdleTrim>) -> Self {
         let (pacer, victims) = (Mutex::default(), Mutex::default());
         let (collectors, resources) =
-            (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory)));
+            (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory, policy.patience)));
         Self {
             memory,
             collectors,

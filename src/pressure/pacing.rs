@@ -50,6 +50,14 @@ pub(crate) struct Pacer {
     pub(crate) full_collections: u64,
 }
 
+/// The bytes of arrays and resources together.
+struct Gauge {
+    held: usize,
+    /// A running total.
+    allocated: u64,
+    budget: usize,
+}
+
 /// What one collection of this thread's heaps gave.
 #[derive(Default)]
 pub(super) struct Yield {
@@ -73,7 +81,7 @@ impl Ladder {
         if !self.collectors.any() {
             return false;
         }
-        let (allocated, budget) = (self.allocated_bytes(), self.memory.pool().pages.limits.budget);
+        let Gauge { allocated, budget, .. } = self.gauge();
         let deferred = self.collectors.any_deferred();
         let pacer = self.pacer.lock();
         let smallest = SMALLEST_STEP.min(budget / 4);
@@ -110,7 +118,7 @@ impl Ladder {
         if !self.collectors.any() {
             return Yield::default();
         }
-        let (start, before) = (Instant::now(), self.held_bytes());
+        let (start, before) = (Instant::now(), self.gauge().held);
         let pressure = Pressure { bytes: climb.report.requested, depth };
         let (objects, asked) = self.collectors.collect(pressure, self.memory.driver());
         if depth == Depth::Full {
@@ -124,7 +132,7 @@ impl Ladder {
             climb.asked = Some(asked);
         }
         self.resources.reap_finished();
-        let (survived, allocated) = (self.held_bytes(), self.allocated_bytes());
+        let Gauge { held: survived, allocated, .. } = self.gauge();
         let bytes = before.saturating_sub(survived);
         self.pacer.lock().note(depth, start, bytes, survived, allocated);
         match depth {
@@ -135,13 +143,14 @@ impl Ladder {
         Yield { objects, bytes }
     }
 
-    fn held_bytes(&self) -> usize {
-        self.memory.live_bytes() + self.resources.charges.now()
-    }
-
-    fn allocated_bytes(&self) -> u64 {
-        let arrays = self.memory.nurseries.totals().hit_bytes + self.memory.pool().taken_bytes;
-        arrays + self.resources.charges.ever()
+    fn gauge(&self) -> Gauge {
+        let (mut pool, charges) = (self.memory.pool(), &self.resources.charges);
+        let nurseries = self.memory.nurseries.totals();
+        Gauge {
+            held: pool.live_bytes(&self.memory, nurseries.bytes) + charges.now(),
+            allocated: nurseries.hit_bytes + pool.taken_bytes + charges.ever(),
+            budget: pool.pages.limits.budget,
+        }
     }
 }
 

@@ -20,6 +20,8 @@ const MOST_BUSY_BYTES: usize = 1 << 30;
 const LARGE_GUARD_DIVISOR: usize = 64;
 /// Eviction in vain moves less than the request, so only requests of this share are checked first.
 const LARGE_REQUEST_DIVISOR: usize = 8;
+/// How often eviction stands in for a compaction that would have made room.
+const THRIFTY_ROUNDS: u32 = 3;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
@@ -76,6 +78,14 @@ impl Ladder {
         span.map(|span| take(&mut pool, span, request, "malloc/free"))
     }
 
+    /// Rungs 1 to 4 again, once memory is known to be short.
+    pub(super) fn reuse_or_grow(&self, request: &Request) -> Result<Option<Fenced>> {
+        match self.reuse(request) {
+            None => self.borrow_or_grow(&mut self.memory.pool(), request),
+            found => Ok(found),
+        }
+    }
+
     pub(super) fn grow_or_borrow(
         &self,
         request: &Request,
@@ -116,7 +126,7 @@ impl Ladder {
         let evicting = self.pacer.lock().evicting;
         let may_evict = self.policy.evict && (climb.asked.is_some() || evicting);
         // Once arrays are being evicted anyway, one more may cost less than a long slide.
-        let mut thrifty = may_evict && evicting;
+        let mut thrifty_rounds = if may_evict && evicting { THRIFTY_ROUNDS } else { 0 };
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         let (mut eviction, mut packed) = (Eviction::default(), false);
@@ -126,6 +136,8 @@ impl Ladder {
                 return Ok(Some(found));
             }
             let available = pool.pages.space.free_bytes() + pool.pages.room(&memory.order)?;
+            let thrifty = thrifty_rounds > 0;
+            thrifty_rounds -= u32::from(thrifty && available >= request.len);
             if available >= request.len
                 && let Some(span) =
                     self.compact(&mut pool, request.len, thrifty, &mut climb.report)?
@@ -149,7 +161,8 @@ impl Ladder {
             if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut climb.report)? {
                 continue;
             }
-            if std::mem::take(&mut thrifty) {
+            if thrifty {
+                thrifty_rounds = 0;
                 continue;
             }
             if available < request.len || std::mem::replace(&mut packed, true) {

@@ -3,12 +3,17 @@
 use std::mem;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use crate::array::Memory;
 use crate::error::Error;
 use crate::order::{Fences, Poller};
 use crate::space::Charges;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, sleep};
+use crate::thread::{self, ThreadId};
+
+const DEEPEST_NESTING: usize = 8;
+const NAP: Duration = Duration::from_micros(200);
 
 /// A resource's place in its kind's count, and its charge. Dropping it gives both back.
 pub(super) struct Slot {
@@ -43,22 +48,22 @@ pub(crate) struct Resources {
     dead: Mutex<Option<Vec<Doomed>>>,
     caches: Mutex<Vec<Weak<dyn Cache>>>,
     destroyed: AtomicU64,
+    /// The threads that have taken some of the dead and not yet destroyed them all.
+    reapers: Mutex<Vec<ThreadId>>,
+    patience: Duration,
 }
 
 impl Resources {
-    pub(crate) fn new(memory: &Arc<Memory>) -> Self {
+    pub(crate) fn new(memory: &Arc<Memory>, patience: Duration) -> Self {
         Self {
             memory: Arc::clone(memory),
             charges: Arc::clone(&memory.pool().pages.charges),
             dead: Mutex::new(Some(Vec::new())),
             caches: Mutex::default(),
             destroyed: AtomicU64::new(0),
+            reapers: Mutex::default(),
+            patience,
         }
-    }
-
-    /// How many have been destroyed in all.
-    pub(crate) fn destroyed(&self) -> u64 {
-        self.destroyed.load(Relaxed)
     }
 
     pub(super) fn add_cache(&self, cache: Weak<dyn Cache>) {
@@ -111,13 +116,18 @@ impl Resources {
 
     /// Destroys the dead that `chosen` picks, waiting for them. Returns whether it destroyed any.
     fn reap(&self, mut chosen: impl FnMut(&Doomed) -> bool) -> bool {
-        let taken: Vec<_> = match &mut *self.dead.lock() {
-            Some(dead) => dead.extract_if(.., |doomed| chosen(doomed)).collect(),
-            None => return false,
-        };
+        let mut dead = self.dead.lock();
+        let Some(list) = dead.as_mut().filter(|list| !list.is_empty()) else { return false };
+        let taken: Vec<_> = list.extract_if(.., |doomed| chosen(doomed)).collect();
+        self.reapers.lock().push(thread::id());
+        drop(dead);
         let mut any = false;
         for doomed in taken {
             any |= self.finish(doomed).map_err(|unfinished| self.bury(unfinished)).is_ok();
+        }
+        let mut reapers = self.reapers.lock();
+        if let Some(position) = reapers.iter().position(|&reaper| reaper == thread::id()) {
+            reapers.swap_remove(position);
         }
         any
     }
@@ -140,14 +150,31 @@ impl Resources {
         })
     }
 
-    /// Destroys the dead, and the cached resources that nobody is using. Returns whether any were.
+    /// Lets go of one cached resource that nobody is using, if there is one.
+    pub(crate) fn drop_one_unused(&self) -> bool {
+        let caches = self.caches.lock().clone();
+        caches.iter().filter_map(Weak::upgrade).any(|cache| cache.drop_oldest_unused())
+    }
+
+    /// Destroys the dead, and the cached resources that nobody is using, and waits for any that
+    /// other threads are destroying. Returns whether any were.
     pub(crate) fn drop_all_unused(&self) -> bool {
-        let (before, caches) = (self.destroyed(), self.caches.lock().clone());
-        for cache in caches.iter().filter_map(Weak::upgrade) {
-            while cache.drop_oldest_unused() {}
+        let (before, start) = (self.destroyed.load(Relaxed), Instant::now());
+        // One resource may own another. The rounds are bounded, as other threads may keep adding.
+        for _ in 0..DEEPEST_NESTING {
+            while self.drop_one_unused() {}
+            if !self.finish_dead() {
+                break;
+            }
         }
-        self.finish_dead();
-        self.destroyed() > before
+        let others_are_busy = || {
+            let reapers = self.reapers.lock();
+            !reapers.is_empty() && !reapers.contains(&thread::id())
+        };
+        while others_are_busy() && start.elapsed() < self.patience {
+            sleep(NAP);
+        }
+        self.destroyed.load(Relaxed) > before
     }
 
     /// From now on, dropping a resource waits for its work.

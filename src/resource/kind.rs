@@ -116,7 +116,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
             }
             true
         };
-        let mut depths = [Depth::Young, Depth::Full].into_iter();
+        let (mut depths, mut dropped_others) = ([Depth::Young, Depth::Full].into_iter(), false);
         loop {
             let one_more = |count| (count < self.limit).then(|| count + 1);
             if self.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
@@ -128,13 +128,15 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
             if has_room() || depths.len() < 2 && self.drop_oldest_unused() {
                 continue;
             }
-            let Some(depth) = depths.next() else {
-                return Err(Error::ResourceLimit {
-                    kind: Arc::clone(&self.name),
-                    limit: self.limit,
-                });
-            };
-            self.relief.collect(depth, &has_room);
+            if let Some(depth) = depths.next() {
+                self.relief.collect(depth, &has_room);
+            } else if !std::mem::replace(&mut dropped_others, true) {
+                // One of another kind may own one of these.
+                resources.drop_all_unused();
+            } else {
+                let kind = Arc::clone(&self.name);
+                return Err(Error::ResourceLimit { kind, limit: self.limit });
+            }
         }
     }
 }
@@ -150,8 +152,9 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Cache for Kind<T, K> {
                 cache.insert(key, resource);
             }
         }
-        let _dropped_after_the_lock = cache.pop_front();
+        let oldest = cache.pop_front();
         drop(cache);
+        self.relief.resources().memory.driver().contain("a cache key's drop", || drop(oldest));
         true
     }
 }

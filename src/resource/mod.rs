@@ -34,7 +34,8 @@ pub(crate) trait Relief: Send + Sync {
 ///
 /// After the last handle drops, on any thread, the value is dropped with the device's context
 /// current, once the work queued under its guards has finished. A value must not own a
-/// [`Runtime`](crate::Runtime) handle or its own kind, which would keep it alive.
+/// [`Runtime`](crate::Runtime) handle, a [`ResourceKind`] or an FFT planner: while it waits to be
+/// destroyed, those would keep the runtime from ever ending.
 pub struct Resource<T: Send + 'static>(Arc<Shared<T>>);
 
 struct Shared<T: Send + 'static> {
@@ -112,8 +113,11 @@ impl<T: Send + 'static> Resource<T> {
 
 impl<T: Send + 'static> Drop for Shared<T> {
     fn drop(&mut self) {
-        if let Some(doomed) = self.state.get_mut().doom() {
-            self.resources.bury(doomed);
+        let state = self.state.get_mut();
+        match state.doom() {
+            Some(doomed) => self.resources.bury(doomed),
+            // A forgotten guard has leaked the value, so it stays counted and charged.
+            None => std::mem::forget(state.slot.take()),
         }
     }
 }

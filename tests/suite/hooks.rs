@@ -13,6 +13,7 @@ use crate::support::{MIB, Rig, mib, tie};
 cases! {
     a_hook_is_told_the_bytes_wanted_and_how_hard_to_try,
     a_hook_that_panics_re_enters_or_frees_nothing_does_no_harm,
+    a_hook_that_attaches_itself_again_runs_once_a_collection,
     other_threads_reach_a_hook_at_its_safe_points_and_a_shared_one_at_once,
     a_polled_collector_hears_of_pressure_early_and_after_a_failure,
 }
@@ -72,6 +73,21 @@ fn a_hook_that_panics_re_enters_or_frees_nothing_does_no_harm(backend: Backend) 
     drop(useful);
     assert!(matches!(rig.rt.alloc::<u32>(mib(6), &stream), Err(Error::OutOfMemory(_))));
     drop(harmless);
+}
+
+fn a_hook_that_attaches_itself_again_runs_once_a_collection(backend: Backend) {
+    type Armed = Rc<(Cell<Option<Attached>>, Cell<usize>)>;
+    fn arm(rt: &gpugc::Runtime, armed: &Armed) {
+        let (same_rt, same) = (rt.clone(), armed.clone());
+        armed.0.set(Some(rt.attach_hook(move |_| {
+            same.1.set(same.1.get() + 1);
+            arm(&same_rt, &same);
+        })));
+    }
+    let (rig, armed) = (tight(backend), Armed::default());
+    arm(&rig.rt, &armed);
+    (0..3).for_each(|_| drop(rig.rt.perform_gc()));
+    assert_eq!((armed.0.take().is_some(), armed.1.get()), (true, 3));
 }
 
 fn other_threads_reach_a_hook_at_its_safe_points_and_a_shared_one_at_once(backend: Backend) {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use gpugc::sim::{Simulator, Usage};
 use gpugc::{
@@ -18,7 +19,11 @@ cases! {
     the_cache_drops_its_least_recently_used_unused_entry,
     a_resource_may_own_handles_and_panic_in_its_drop,
     retry_gives_back_more_at_each_try,
+    what_an_unused_resource_owns_is_reclaimed_before_an_error,
+    threads_share_a_limit_without_a_spurious_error,
+    a_cache_that_fills_the_budget_gives_way_one_entry_at_a_time,
 }
+cases! { [sim, cuda] a_guard_and_a_capture_exclude_each_other }
 
 /// Counts its drops, and checks at each that its work has finished.
 #[derive(Default)]
@@ -181,6 +186,56 @@ fn a_resource_may_own_handles_and_panic_in_its_drop(backend: Backend) {
     assert!(simulator.is_none_or(|simulator| simulator.usage(0) == Usage::default()));
 }
 
+fn what_an_unused_resource_owns_is_reclaimed_before_an_error(backend: Backend) {
+    let rig = Rig::with_budget(backend, 4 * MIB);
+    let (stream, inner) = (rig.stream(), rig.rt.resource_kind::<Handle, ()>("inner", 1).unwrap());
+    let outer = rig.rt.resource_kind("outer", 1).unwrap();
+    let make = || {
+        Ok::<_, Error>((rig.filled(mib(4), 1, &stream)?.pin(&stream)?, inner.create(0, handle)?))
+    };
+    outer.cached((), 0, make).unwrap();
+    rig.check(&rig.filled(mib(4), 2, &stream).unwrap(), 2, &stream);
+    outer.cached((), 0, make).unwrap();
+    let last = inner.create(0, handle).unwrap();
+    std::mem::forget(last.guard(&stream).unwrap());
+    drop(last);
+    assert_eq!((outer.count(), inner.count()), (0, 1));
+}
+
+fn threads_share_a_limit_without_a_spurious_error(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.patience(Duration::from_secs(3600))).slow(300);
+    let kind: ResourceKind<Handle> = rig.rt.resource_kind("handle", 2).unwrap();
+    let stream = rig.stream();
+    thread::scope(|scope| {
+        let maker = scope.spawn(|| {
+            (0..300).for_each(|_| work_with(&rig, &kind.create(0, handle).unwrap(), &stream));
+        });
+        while !maker.is_finished() {
+            rig.rt.perform_gc().unwrap();
+        }
+    });
+    assert_eq!(rig.rt.stats().cleanup_errors, 0);
+}
+
+fn a_cache_that_fills_the_budget_gives_way_one_entry_at_a_time(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (stream, kind) = (rig.stream(), rig.rt.resource_kind("handle", 100).unwrap());
+    let array = rig.filled(mib(2), 1, &stream).unwrap();
+    (0..20).for_each(|key| drop(kind.cached(key, MIB, handle).unwrap()));
+    assert_eq!((kind.count(), array.is_resident()), (6, true));
+}
+
+fn a_guard_and_a_capture_exclude_each_other(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (stream, kind) = (rig.stream(), rig.rt.resource_kind::<Handle, ()>("handle", 1).unwrap());
+    let resource = kind.create(0, handle).unwrap();
+    let guard = resource.guard(&stream).unwrap();
+    assert!(matches!(stream.capture(|| Ok(())), Err(Error::Capture(_))));
+    drop(guard);
+    assert!(matches!(stream.capture(|| resource.guard(&stream).map(drop)), Err(Error::Capture(_))));
+    stream.capture(|| Ok::<_, Error>(())).unwrap();
+}
+
 fn retry_gives_back_more_at_each_try(backend: Backend) {
     let rig = Rig::with_budget(backend, 16 * MIB).slow(1000);
     let (stream, heap) = (rig.stream(), Heap::new());
@@ -198,7 +253,7 @@ fn retry_gives_back_more_at_each_try(backend: Backend) {
         Err::<(), _>("full")
     };
     assert_eq!(rig.rt.retry(call, |&error| error == "full"), Err("full"));
-    assert_eq!(seen, [16, 12, 8, 4]);
+    assert_eq!(seen, [16, 12, 8, 8, 8, 4]);
     rig.check(&idle, 2, &stream);
 }
 
