@@ -11,6 +11,7 @@ impl World<'_> {
         if let Some(violation) = self.rig.simulator.as_ref().and_then(|sim| sim.violation()) {
             panic!("{violation}");
         }
+        self.ledger.check(self.faults.failed());
         self.totals.cycles_collected_under_pressure += self.knots.sweep();
         let mut held = vec![false; self.model.stores.len()];
         self.claims().for_each(|span| held[span.store] = true);
@@ -44,6 +45,8 @@ impl World<'_> {
         assert_eq!((stats.live_bytes, stats.budget_bytes), (live, budget), "{stats:?}");
         assert_eq!(live + stats.nursery_bytes + stats.free_bytes, stats.reserved_bytes);
         assert!(stats.reserved_bytes <= budget.min(stats.peak_reserved_bytes), "{stats:?}");
+        assert!(stats.reserved_bytes + stats.resource_bytes <= budget, "{stats:?}");
+        self.audit_resources(stats.resource_bytes);
         // A peak above the budget can only date from a higher one.
         assert!(stats.peak_reserved_bytes <= budget.max(self.peak), "{stats:?}");
         self.peak = stats.peak_reserved_bytes;

@@ -1,4 +1,4 @@
-//! Arrays inside the objects of an attached heap.
+//! Arrays inside the objects of an attached heap, or of a [foreign](crate::foreign) one.
 //!
 //! The model knows which objects are reachable, but not when the runtime will collect the rest. It
 //! watches each through a weak reference, and counts its array as live until it is seen to be gone.
@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpugc::{Attached, Gc, Heap, Runtime, Weak};
 
+use crate::foreign::Foreign;
 use crate::handles::View;
 use crate::model::Span;
 use crate::support::{Knot, tie};
@@ -27,13 +28,15 @@ pub(crate) struct Knots {
     made: usize,
     heap: Heap,
     _attached: Attached,
+    pub(crate) foreign: Foreign,
 }
 
 impl Knots {
     pub(crate) fn new(rt: &Runtime) -> Self {
         let heap = Heap::new();
         let _attached = rt.attach(&heap);
-        Self { roots: Vec::new(), objects: BTreeMap::new(), made: 0, heap, _attached }
+        let foreign = Foreign::default();
+        Self { roots: Vec::new(), objects: BTreeMap::new(), made: 0, heap, _attached, foreign }
     }
 
     /// Moves a handle into a new object that refers to itself.
@@ -65,16 +68,17 @@ impl Knots {
         remove(&mut self.roots, root).map(drop)
     }
 
-    /// One for each object that was there at the last sweep.
+    /// One for each object that was there at the last sweep, and for the foreign garbage.
     pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
-        self.objects.values().map(|object| object.span)
+        let foreign = self.foreign.views().into_iter().map(|view| view.span);
+        self.objects.values().map(|object| object.span).chain(foreign)
     }
 
     pub(crate) fn views(&self) -> Vec<View> {
         let view = |object: &Object| {
             Some(View { array: object.weak.upgrade()?.array.clone(), span: object.span })
         };
-        self.objects.values().filter_map(view).collect()
+        self.objects.values().filter_map(view).chain(self.foreign.views()).collect()
     }
 
     fn reachable(&self) -> BTreeSet<usize> {
@@ -101,5 +105,6 @@ impl Knots {
     pub(crate) fn assert_no_garbage(&mut self) {
         self.sweep();
         assert_eq!(self.objects.len(), self.reachable().len(), "garbage survived");
+        self.foreign.assert_no_garbage();
     }
 }

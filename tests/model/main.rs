@@ -14,16 +14,21 @@ mod support;
 
 mod audit;
 mod contents;
+mod dice;
 mod faults;
+mod finish;
+mod foreign;
 mod graphs;
 mod guards;
 mod handles;
 mod knots;
+mod ledger;
 mod model;
 mod op;
 mod pins;
 mod reclaim;
 mod regressions;
+mod resources;
 mod run;
 mod settings;
 mod transfers;
@@ -39,12 +44,12 @@ use crate::support::Rig;
 
 #[test]
 fn sim() {
-    run(Backend::Sim, Length::Operations(200_000));
+    run(Backend::Sim, Length::Operations(225_000));
 }
 
 #[test]
 fn host() {
-    run(Backend::Host, Length::Operations(100_000));
+    run(Backend::Host, Length::Operations(112_000));
 }
 
 #[test]

@@ -1,14 +1,10 @@
-//! The operations, and how often each comes up.
+//! The operations.
 //!
 //! An operation names things by a number that is taken modulo how many exist, so it still means
-//! something when shrinking removes those before it. It is decoded from plain integers, which
-//! proptest generates many times faster than a union of forty strategies.
+//! something when shrinking removes those before it.
 
 use gpugc::sim::Call;
-use proptest::prelude::{Strategy, any};
 
-use crate::contents::CELLS_PER_PAGE;
-use crate::settings::{BUDGETS, DEVICE_PAGES};
 use crate::support::Adopted;
 
 /// An array, or the part of it between two fractions of 255.
@@ -28,6 +24,24 @@ pub(crate) enum Source {
     Zeros,
     Filled,
     Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Collector {
+    Hook,
+    Shared,
+    Polled,
+}
+
+/// A request for a resource, from the cache if it has a key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Order {
+    pub(crate) kind: usize,
+    pub(crate) key: Option<u8>,
+    /// Its charge, in a case that has charges.
+    pub(crate) cells: usize,
+    /// The library fails to make it.
+    pub(crate) fails: bool,
 }
 
 /// `on` names a stream.
@@ -117,6 +131,24 @@ pub(crate) enum Op {
     Follow(u8),
     Unroot(u8),
 
+    GiveArray(u8, Collector),
+    GiveResource(u8, Collector),
+    Poll,
+    Detach(Collector),
+
+    NewResource(Order),
+    UseResource {
+        resource: u8,
+        with: Part,
+        on: u8,
+        rival: Option<u8>,
+    },
+    DestroyResource(u8),
+    DropResource(u8),
+    Retry {
+        short_by: Option<usize>,
+    },
+
     Pin {
         part: Part,
         on: u8,
@@ -170,126 +202,4 @@ pub(crate) enum Op {
         pages: usize,
     },
     Pause(bool),
-}
-
-type Decode = fn(&mut Dice) -> Op;
-
-const WEIGHTS: &[(u32, Decode)] = &[
-    (60, |d| Op::New { source: d.source(), cells: d.cells(), on: d.byte() }),
-    (28, |d| Op::Drop(d.byte())),
-    (6, |d| Op::View(d.part())),
-    (2, |d| Op::Cast(d.part())),
-    (3, |d| Op::Downgrade(d.byte())),
-    (4, |d| Op::Upgrade { weak: d.byte(), keep: d.flip() }),
-    (3, |d| Op::IsUnique(d.byte())),
-    (4, |d| Op::Free { array: d.byte(), discard: d.below(4) == 3 }),
-    (50, |d| Op::Kernel { part: d.part(), mode: d.mode(), on: d.byte() }),
-    (24, |d| Op::Mix { to: d.part(), from: d.part(), on: d.byte() }),
-    (8, |d| Op::Together { overwrite: d.part(), read: d.part(), write: d.part(), on: d.byte() }),
-    (14, |d| Op::Open { part: d.part(), mode: d.mode(), on: d.byte() }),
-    (14, |d| Op::UseGuard { guard: d.byte(), with: d.part() }),
-    (2, |d| Op::CheckGuard(d.byte())),
-    (18, |d| Op::Close(d.byte())),
-    (12, |d| Op::Check { part: d.part(), on: d.byte() }),
-    (8, |d| Op::CopyFrom { part: d.part(), on: d.byte() }),
-    (3, |d| Op::Zero { part: d.part(), on: d.byte() }),
-    (10, |d| Op::Copy { to: d.part(), from: d.part(), on: d.byte() }),
-    (10, |d| Op::Stage { part: d.part(), up: d.flip(), buffer: d.maybe(), on: d.byte() }),
-    (3, |d| Op::CheckBuffer(d.byte())),
-    (2, |d| Op::DropBuffer(d.byte())),
-    (10, |d| Op::Tie { array: d.byte(), rooted: d.flip() }),
-    (4, |d| Op::Link { from: d.byte(), to: d.maybe() }),
-    (2, |d| Op::Follow(d.byte())),
-    (5, |d| Op::Unroot(d.byte())),
-    (7, |d| Op::Pin { part: d.part(), on: d.byte() }),
-    (4, |d| Op::AddStream { pin: d.byte(), on: d.byte() }),
-    (12, |d| Op::RawKernel { pin: d.byte(), on: d.byte() }),
-    (8, |d| Op::Unpin(d.byte())),
-    (5, |d| Op::Capture { operations: d.below(12), on: d.byte() }),
-    (10, |d| Op::Launch { graph: d.byte(), on: d.byte() }),
-    (5, |d| Op::DropGraph(d.byte())),
-    (6, |d| Op::Evict(d.byte())),
-    (6, |d| Op::Prefetch { array: d.byte(), on: d.byte() }),
-    (2, |_| Op::Purge),
-    (2, |_| Op::PerformGc),
-    (1, |_| Op::ReleaseAll),
-    (2, |d| Op::SetBudget { pages: 1 + d.below(BUDGETS.end) }),
-    (7, |d| Op::NewStream(d.among(&STREAMS))),
-    (4, |d| Op::DropStream(d.byte())),
-    (1, |d| Op::Synchronize(d.byte())),
-    (4, |d| Op::Fail { call: d.among(Call::ALL), nth: 1 + d.below(4) as u64 }),
-    (3, |d| Op::Fail { call: Call::Any, nth: 1 + d.below(64) as u64 }),
-    (2, |d| Op::Refuse { call: d.among(&REFUSABLE), nth: 1 + d.below(4) as u64 }),
-    (2, |d| Op::ForeignMemory { pages: d.below(DEVICE_PAGES) }),
-    (1, |d| Op::Pause(d.flip())),
-];
-
-const STREAMS: [Option<Adopted>; 6] =
-    [None, None, None, Some(Adopted::New), Some(Adopted::Legacy), Some(Adopted::PerThread)];
-const REFUSABLE: [Call; 5] =
-    [Call::Any, Call::Reserve, Call::Map, Call::Allocate, Call::AllocatePinned];
-
-impl Op {
-    pub(crate) fn strategy() -> impl Strategy<Value = Self> {
-        let total: u32 = WEIGHTS.iter().map(|(weight, _)| weight).sum();
-        (0..total, any::<u128>()).prop_map(|(mut choice, bits)| {
-            for (weight, decode) in WEIGHTS {
-                match choice.checked_sub(*weight) {
-                    Some(rest) => choice = rest,
-                    None => return decode(&mut Dice(bits)),
-                }
-            }
-            unreachable!("the choice is below the sum of the weights")
-        })
-    }
-}
-
-/// Deals out the digits of a number. Zero gives the simplest of every choice.
-struct Dice(u128);
-
-impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
-        let digit = self.0 % bound as u128;
-        self.0 /= bound as u128;
-        digit as usize
-    }
-
-    fn among<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-
-    fn byte(&mut self) -> u8 {
-        self.below(256) as u8
-    }
-
-    fn flip(&mut self) -> bool {
-        self.below(2) == 1
-    }
-
-    fn maybe(&mut self) -> Option<u8> {
-        self.flip().then(|| self.byte())
-    }
-
-    fn part(&mut self) -> Part {
-        Part(self.byte(), (self.below(3) == 2).then(|| (self.byte(), self.byte())))
-    }
-
-    fn mode(&mut self) -> Mode {
-        self.among(&[Mode::Write, Mode::Read, Mode::Overwrite, Mode::Write])
-    }
-
-    fn source(&mut self) -> Source {
-        self.among(&[Source::Filled, Source::Blank, Source::Zeros, Source::Host, Source::Filled])
-    }
-
-    /// Whole pages recur, which gives nursery hits and exact fits. The rest fragment the space.
-    fn cells(&mut self) -> usize {
-        match self.below(16) {
-            0..4 => (1 + self.below(3)) * CELLS_PER_PAGE,
-            4..8 => self.below(CELLS_PER_PAGE / 2),
-            8..13 => self.below(3 * CELLS_PER_PAGE),
-            13..15 => self.below(7 * CELLS_PER_PAGE),
-            _ => self.below(20 * CELLS_PER_PAGE),
-        }
-    }
 }

@@ -52,6 +52,7 @@ impl World<'_> {
         let (before, rt) = (self.audit(), &self.rig.rt);
         let result = if evict_all { rt.release_all() } else { rt.perform_gc() };
         self.knots.assert_no_garbage();
+        self.assert_no_unused_resources();
         if evict_all {
             let gone: Vec<_> = (self.arrays.iter().chain(&self.knots.views()))
                 .filter_map(|view| (!view.array.is_resident()).then_some(view.span.store))
@@ -67,10 +68,11 @@ impl World<'_> {
         );
         assert_eq!(report.moved_bytes, after.moved_bytes - before.moved_bytes);
         assert_eq!(report.evicted_bytes, after.evicted_bytes - before.evicted_bytes);
-        assert_eq!(
-            report.collected_bytes + report.evicted_bytes,
-            before.live_bytes - after.live_bytes
-        );
+        // The report also counts the charges of the resources that died in the collection.
+        let gone = before.live_bytes - after.live_bytes;
+        let most = gone + before.resource_bytes - after.resource_bytes;
+        let reported = report.collected_bytes + report.evicted_bytes;
+        assert!((gone..=most).contains(&reported), "{gone} bytes went: {report:?}");
         assert!(evict_all || report.evicted_bytes == 0);
         if self.settings.slabs || self.faults.refused() {
             return Some(());
@@ -85,9 +87,13 @@ impl World<'_> {
         let before = self.audit();
         match self.rig.rt.set_budget(pages * self.model.page) {
             Err(error @ Error::BadSetting { .. }) => {
-                assert!(before.reserved_bytes > pages * self.model.page, "{error}");
+                assert!(
+                    before.reserved_bytes + before.resource_bytes > pages * self.model.page,
+                    "{error}"
+                );
                 if self.is_promised() && !self.faults.refused() {
-                    assert!(self.touched_pages() > pages, "{error}");
+                    let charged = self.held_charges().div_ceil(self.model.page);
+                    assert!(self.touched_pages() + charged > pages, "{error}");
                 }
                 self.totals.predicted_errors += 1;
             }

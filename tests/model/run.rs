@@ -14,7 +14,7 @@ use crate::world::World;
 
 const LONGEST_CASE: usize = 600;
 /// A timed run goes on for this many operations, which reach every hard path many times over.
-const FEWEST: u64 = 6_000;
+const FEWEST: u64 = 10_000;
 const SHRINK_MILLIS: u32 = 10_000;
 
 pub(crate) enum Length {
@@ -35,6 +35,18 @@ pub(crate) struct Totals {
     pub(crate) cycles_collected_under_pressure: u64,
     pub(crate) graph_launches: u64,
     pub(crate) raw_kernels: u64,
+    pub(crate) freed_by_hooks: u64,
+    pub(crate) freed_by_shared_hooks: u64,
+    pub(crate) freed_by_polls: u64,
+    pub(crate) retries_that_helped: u64,
+    pub(crate) retries_exhausted: u64,
+    pub(crate) cache_hits: u64,
+    pub(crate) room_made_at_a_limit: u64,
+    pub(crate) limits_reached: u64,
+    pub(crate) resources_destroyed: u64,
+    pub(crate) resources_dropped_after_work: u64,
+    pub(crate) charges: u64,
+    pub(crate) shortages_with_charges: u64,
     pub(crate) out_of_memory: u64,
     pub(crate) out_of_memory_under_the_promise: u64,
     pub(crate) predicted_errors: u64,
@@ -91,6 +103,18 @@ impl Totals {
             ("a collection", self.cycles_collected_under_pressure > 0),
             ("a graph's launch", self.graph_launches > 0 || backend == Backend::Host),
             ("a raw kernel", self.raw_kernels > 0),
+            ("garbage freed by a hook", self.freed_by_hooks > 0),
+            ("garbage freed by a shared hook", self.freed_by_shared_hooks > 0),
+            ("garbage freed by a poll", self.freed_by_polls > 0),
+            ("a retry that helped", self.retries_that_helped > 0),
+            ("a retry that gave up", self.retries_exhausted > 0),
+            ("a cache hit", self.cache_hits > 0),
+            ("room made at a limit", self.room_made_at_a_limit > 0),
+            ("a limit reached", self.limits_reached > 0),
+            ("a resource destroyed on request", self.resources_destroyed > 0),
+            ("a resource dropped after work", self.resources_dropped_after_work > 0),
+            ("a charge", self.charges > 0),
+            ("a shortage with charges", self.shortages_with_charges > 0),
             ("a test of the promise", self.out_of_memory_under_the_promise > 0),
             ("a predicted error", self.predicted_errors > 0),
             ("an injected error", self.injected_errors > 0 || backend != Backend::Sim),

@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     pub(crate) budget: usize,
     pub(crate) no_eviction: bool,
     pub(crate) slabs: bool,
+    /// Whether resources take from the budget. Most cases leave all of it to the arrays.
+    pub(crate) charges: bool,
     pub(crate) nursery_limit: Option<usize>,
     pub(crate) spill_limit: Option<usize>,
     /// Reading the counters tidies the runtime's books, so most cases leave them alone for a while.
@@ -31,12 +33,20 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn strategy() -> impl Strategy<Value = Self> {
         let limits = (option::weighted(0.4, 0..8usize), option::weighted(0.2, 0..40usize));
-        (any::<u64>(), BUDGETS, weighted(0.25), weighted(0.15), limits, 1..8usize).prop_map(
-            |(seed, budget, no_eviction, slabs, (nursery_limit, spill_limit), audit_period)| Self {
+        let flags = (weighted(0.25), weighted(0.15), weighted(0.3));
+        (any::<u64>(), BUDGETS, flags, limits, 1..8usize).prop_map(
+            |(
+                seed,
+                budget,
+                (no_eviction, slabs, charges),
+                (nursery_limit, spill_limit),
+                audit_period,
+            )| Self {
                 seed,
                 budget,
                 no_eviction,
                 slabs,
+                charges,
                 nursery_limit,
                 spill_limit,
                 audit_period,

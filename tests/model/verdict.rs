@@ -17,6 +17,7 @@ pub(crate) enum Refusal {
     Conflict,
     Capture,
     Unsupported,
+    Destroyed,
 }
 
 #[derive(Debug)]
@@ -78,6 +79,7 @@ impl World<'_> {
             Error::Conflict => Some(Refusal::Conflict),
             Error::Capture(_) => Some(Refusal::Capture),
             Error::Unsupported(_) => Some(Refusal::Unsupported),
+            Error::Destroyed => Some(Refusal::Destroyed),
             _ => None,
         };
         match &error {
@@ -109,8 +111,43 @@ impl World<'_> {
         let straddled = |&store| (model.block_bytes(store) + page - ALIGNMENT).div_ceil(page);
         let touched = self.touched_pages() + earlier.into_iter().map(straddled).sum::<usize>();
         let requested = report.requested.div_ceil(page);
-        let allowed = self.budget.min(self.faults.device_pages());
+        let allowed = self.uncharged_pages().min(self.faults.device_pages());
+        self.judge_room(report, requested, touched, allowed);
+        if requested <= self.budget {
+            self.knots.assert_no_garbage();
+        }
+    }
 
+    /// As `judge_shortage`, for a resource's charge.
+    pub(crate) fn judge_charge(&mut self, report: &OutOfMemory, bytes: usize) {
+        self.totals.out_of_memory += 1;
+        assert!(bytes > 0 && report.requested == bytes, "the charge is {bytes}: {report}");
+        let (held, page) = (self.held_charges(), self.model.page);
+        let requested = (held + bytes).div_ceil(page) - held.div_ceil(page);
+        // A charge takes nothing from the device, but packing may need to.
+        let device = if self.is_promised() { usize::MAX } else { self.faults.device_pages() };
+        let allowed = self.uncharged_pages().min(device);
+        self.judge_room(report, requested, self.touched_pages(), allowed);
+        if bytes <= self.budget * page {
+            self.knots.assert_no_garbage();
+        }
+    }
+
+    /// The whole pages of the budget that held resources leave.
+    fn uncharged_pages(&self) -> usize {
+        self.budget - self.held_charges().div_ceil(self.model.page)
+    }
+
+    /// Panics if the requested pages should have been found.
+    fn judge_room(
+        &mut self,
+        report: &OutOfMemory,
+        requested: usize,
+        touched: usize,
+        allowed: usize,
+    ) {
+        let page = self.model.page;
+        self.totals.shortages_with_charges += u64::from(self.held_charges() > 0);
         if self.is_promised() {
             self.totals.out_of_memory_under_the_promise += 1;
             assert!(
@@ -125,9 +162,6 @@ impl World<'_> {
             let resident = (0..model.stores.len()).filter(|&store| model.stores[store].resident);
             let live: usize = resident.map(|store| model.block_bytes(store).div_ceil(page)).sum();
             assert!(requested + live > allowed, "fragmentation caused this: {report}");
-        }
-        if requested <= self.budget {
-            self.knots.assert_no_garbage();
         }
     }
 

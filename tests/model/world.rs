@@ -3,7 +3,6 @@
 //! An operation is a method that returns `None` if it does not apply, as when there is no pin to
 //! drop. Each list has a limit, at which a new member pushes an old one out.
 
-use std::any::Any;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 use std::slice::Iter;
@@ -11,13 +10,16 @@ use std::slice::Iter;
 use gpugc::{Backend, Stream, WeakArray};
 
 use crate::faults::Faults;
+use crate::foreign::Garbage;
 use crate::graphs::{Captured, Recording};
 use crate::guards::Held;
 use crate::handles::View;
 use crate::knots::Knots;
+use crate::ledger::Ledger;
 use crate::model::{Access, Model, Span};
-use crate::op::{Mode, Op, Part};
+use crate::op::Op;
 use crate::pins::Pinned;
+use crate::resources::{Handle, Kind, kinds};
 use crate::run::Totals;
 use crate::settings::Settings;
 use crate::support::{Adopted, Rig};
@@ -42,6 +44,9 @@ pub(crate) struct World<'t> {
     pub(crate) graphs: Vec<Captured>,
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) knots: Knots,
+    pub(crate) resources: Vec<Handle>,
+    pub(crate) kinds: Vec<Kind>,
+    pub(crate) ledger: Ledger,
     pub(crate) streams: Vec<Rc<Queue>>,
     pub(crate) recording: Option<Recording>,
     pub(crate) rig: Rig,
@@ -84,6 +89,9 @@ impl World<'_> {
             graphs: Vec::new(),
             buffers: Vec::new(),
             knots: Knots::new(&rig.rt),
+            resources: Vec::new(),
+            kinds: kinds(&rig.rt),
+            ledger: Ledger::default(),
             streams: vec![first(0), first(usize::MAX)],
             recording: None,
             faults: Faults::new(rig.simulator.clone(), page),
@@ -149,6 +157,19 @@ impl World<'_> {
             Op::Link { from, to } => self.knots.link(from, to),
             Op::Follow(root) => self.knots.follow(root).map(|view| self.keep(view)),
             Op::Unroot(root) => self.knots.unroot(root),
+            Op::GiveArray(array, to) => remove(&mut self.arrays, array)
+                .map(|view| self.knots.foreign.give(&self.rig.rt, to, Garbage::Array(view))),
+            Op::GiveResource(resource, to) => remove(&mut self.resources, resource)
+                .map(|it| self.knots.foreign.give(&self.rig.rt, to, Garbage::Resource(it))),
+            Op::Poll => self.knots.foreign.poll(),
+            Op::Detach(collector) => self.knots.foreign.detach(collector),
+            Op::NewResource(order) => self.new_resource(order),
+            Op::UseResource { resource, with, on, rival } => {
+                self.use_resource(resource, with, &self.queue(on), rival.map(|on| self.queue(on)))
+            }
+            Op::DestroyResource(resource) => self.destroy_resource(resource),
+            Op::DropResource(resource) => remove(&mut self.resources, resource).map(drop),
+            Op::Retry { short_by } => self.retry(short_by),
             Op::Pin { part, on } => self.pin(part, &self.queue(on)),
             Op::AddStream { pin, on } => self.add_stream(pin, &self.queue(on)),
             Op::RawKernel { pin, on } => self.raw_kernel(pin, on),
@@ -179,7 +200,7 @@ impl World<'_> {
     }
 
     /// A capture gets half the work, or few graphs would hold any.
-    fn queue(&self, choice: u8) -> Rc<Queue> {
+    pub(crate) fn queue(&self, choice: u8) -> Rc<Queue> {
         match &self.recording {
             Some(recording) if choice < 128 => Rc::clone(&recording.queue),
             _ => Rc::clone(&self.streams[usize::from(choice) % self.streams.len()]),
@@ -219,53 +240,8 @@ impl World<'_> {
     pub(crate) fn is_held(&self, store: usize) -> bool {
         self.claims().any(|span| span.store == store)
     }
-
-    /// Checks all contents, then drops everything in a seeded order and looks for leaks.
-    fn finish(mut self) {
-        self.faults.clear();
-        let stats = self.audit();
-        self.totals.cases += 1;
-        self.totals.moved_bytes += stats.moved_bytes as u64;
-        self.totals.evicted_bytes += stats.evicted_bytes as u64;
-        // Half the cases keep their guards, and so leave some cells unread, to drop them late.
-        if self.settings.seed & 1 == 0 {
-            self.guards.clear();
-        }
-        for view in self.arrays.iter().cloned().chain(self.knots.views()).collect::<Vec<_>>() {
-            self.check(&view, &self.queue(0));
-        }
-        for buffer in 0..self.buffers.len() {
-            self.check_buffer(buffer as u8);
-        }
-        // The checks have drained the streams, and the drops should meet work in flight.
-        for array in 0..self.arrays.len().min(4) as u8 {
-            self.kernel(Part(array, None), Mode::Write, &self.queue(array));
-            self.observe();
-        }
-
-        fn boxed<T: Any>(list: Vec<T>) -> impl Iterator<Item = Box<dyn Any>> {
-            list.into_iter().map(|member| Box::new(member) as _)
-        }
-        let mut things: Vec<_> = (boxed(self.arrays).chain(boxed(self.weak)))
-            .chain(boxed(self.guards).chain(boxed(self.pins)).chain(boxed(self.graphs)))
-            .chain(boxed(self.buffers).chain(boxed(self.streams)).chain(boxed(vec![self.knots])))
-            .collect();
-        // The runtime's handle either drops among the rest or stays to report.
-        let mut rig = Some(self.rig);
-        things.extend(boxed(Vec::from_iter(rig.take_if(|_| self.settings.seed & 2 != 0))));
-        while !things.is_empty() {
-            things.swap_remove(scramble(self.settings.seed, things.len()) as usize % things.len());
-        }
-        if let Some(rig) = rig {
-            rig.rt.perform_gc().unwrap();
-            let stats = rig.rt.stats();
-            assert_eq!((stats.reserved_bytes, stats.pinned_host_bytes), (0, 0), "{stats:?}");
-            assert!(stats.cleanup_errors == 0 || self.faults.ever_fired(), "{stats:?}");
-        }
-        self.faults.assert_all_returned();
-    }
 }
 
-fn scramble(seed: u64, count: usize) -> u64 {
+pub(crate) fn scramble(seed: u64, count: usize) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, count))
 }
