@@ -1,7 +1,9 @@
 //! The `gpugc` command.
 
 mod devices;
+mod events;
 mod failure;
+mod inspect;
 mod log;
 mod replay;
 mod terminal;
@@ -19,13 +21,17 @@ use self::failure::Failure;
 enum Command {
     /// Run an allocation log in RMM's CSV format under a memory budget
     Replay(replay::Options),
+    /// Show what a log never frees, its peak, its growth and its sizes
+    Inspect(inspect::Options),
     /// List the back ends that can be used, and why any cannot
     Devices,
 }
 
 fn main() -> ExitCode {
+    events::print_if_asked();
     let output = match Command::try_parse() {
         Ok(Command::Replay(options)) => replay::run(&options),
+        Ok(Command::Inspect(options)) => inspect::run(&options),
         Ok(Command::Devices) => Ok(devices::list()),
         Err(help) if !help.use_stderr() => Ok(help.to_string()),
         Err(misuse) => {

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::events;
 use crate::failure::Failure;
 
 /// Spells out control characters, and those that are invisible or reorder text.
@@ -36,6 +37,10 @@ pub(crate) fn print(text: &str) -> Result<(), Failure> {
 
 /// A bar on standard error, if that is a terminal. It disappears when dropped.
 pub(crate) fn progress(doing: &'static str, total: Option<u64>) -> ProgressBar {
+    if events::are_printed() {
+        // They would tear the bar.
+        return ProgressBar::hidden();
+    }
     let (bar, template) = match total {
         Some(total) => (ProgressBar::new(total), "{msg} {wide_bar} {percent}%, {eta} left"),
         None => (ProgressBar::no_length(), "{msg} {binary_bytes}"),

@@ -1,5 +1,7 @@
 //! The log's duration, from times of day that start again at midnight.
 
+use std::time::Duration;
+
 use super::values::number;
 
 const SECOND: i64 = 1_000_000_000;
@@ -23,6 +25,11 @@ impl Clock {
         let step = (step + period / 2).rem_euclid(period) - period / 2;
         self.elapsed = self.elapsed.saturating_add(step);
         true
+    }
+
+    /// The time since the first row.
+    pub(super) fn elapsed(&self) -> Duration {
+        Duration::from_nanos(self.elapsed.max(0) as u64)
     }
 
     pub(super) fn seconds(&self) -> Option<f64> {

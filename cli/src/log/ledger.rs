@@ -1,6 +1,7 @@
 //! Pairs each free with its allocation, and keeps the totals.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use super::rows::Row;
 use super::warnings::{Warning, Warnings};
@@ -31,6 +32,7 @@ impl Ledger {
     pub(super) fn enter(
         &mut self,
         row: &Row,
+        at: Duration,
         warnings: &mut Warnings,
     ) -> Result<Option<Event>, Flaw> {
         let &Row { line, action, stream, .. } = row;
@@ -41,7 +43,7 @@ impl Ledger {
             Action::Free => self.free(row).map_err(|cause| Flaw::at(line, cause))?,
         };
         let block = entered.inspect_err(|&warning| warnings.add(warning, line)).ok();
-        Ok(block.map(|Block { slot, bytes, .. }| Event { line, action, slot, bytes, stream }))
+        Ok(block.map(|Block { slot, bytes, .. }| Event { line, at, action, slot, bytes, stream }))
     }
 
     fn allocate(&mut self, &Row { line, pointer, bytes, .. }: &Row) -> Result<Block, String> {

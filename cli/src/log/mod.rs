@@ -19,6 +19,7 @@ mod values;
 mod warnings;
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -38,6 +39,8 @@ pub(crate) enum Action {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
     pub(crate) line: u64,
+    /// Since the first row. It means nothing unless the log [has times](Totals::has_times).
+    pub(crate) at: Duration,
     pub(crate) action: Action,
     /// Names the block while it lives. Slots are reused, and a new one is always the next number.
     pub(crate) slot: usize,
@@ -55,6 +58,13 @@ pub(crate) struct Totals {
     pub(crate) unfreed_bytes: u64,
     /// The last timestamp minus the first, if they can be read.
     pub(crate) log_seconds: Option<f64>,
+}
+
+impl Totals {
+    /// Whether the times can be read, and tell the rows apart.
+    pub(crate) fn has_times(&self) -> bool {
+        self.log_seconds.is_some_and(|seconds| seconds > 0.0)
+    }
 }
 
 /// Why a log cannot be read.
@@ -96,7 +106,7 @@ pub(crate) fn read(
     let mut rows = Rows::new(source::open(path).map_err(refuse)?);
     let mut ledger = Ledger::default();
     while let Some(row) = rows.next(&mut warnings).map_err(refuse)? {
-        if let Some(event) = ledger.enter(&row, &mut warnings).map_err(refuse)? {
+        if let Some(event) = ledger.enter(&row, rows.elapsed(), &mut warnings).map_err(refuse)? {
             visit(event).map_err(|failure| failure.at(place(path, row.line)))?;
         }
     }

@@ -4,6 +4,7 @@
 //! a warning, and the same fault anywhere else is an error.
 
 use std::io::Read;
+use std::time::Duration;
 
 use super::cells::{Cells, SEPARATORS, Split};
 use super::clock::Clock;
@@ -88,6 +89,11 @@ impl Rows {
             warnings.add(warning, line);
         }
         Ok(None)
+    }
+
+    /// The time from the first row to the one just returned.
+    pub(super) fn elapsed(&self) -> Duration {
+        self.clock.elapsed()
     }
 
     /// Returns the log's duration in seconds.

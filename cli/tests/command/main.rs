@@ -1,7 +1,9 @@
 //! Runs the `gpugc` binary as a user would.
 
 mod bad_logs;
+mod events;
 mod flags;
+mod inspect;
 mod recorded;
 mod saved_logs;
 mod support;

@@ -38,7 +38,10 @@ pub(crate) fn recorded(name: &str) -> PathBuf {
 /// The command, with no GPU in sight and none of the caller's settings.
 pub(crate) fn gpugc() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpugc"));
-    command.env_remove("GPUGC_BACKEND").env_remove("GPUGC_BUDGET").env("CUDA_VISIBLE_DEVICES", "");
+    for name in ["GPUGC_BACKEND", "GPUGC_BUDGET", "RUST_LOG"] {
+        command.env_remove(name);
+    }
+    command.env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 
@@ -63,6 +66,14 @@ pub(crate) fn replay_path(path: &Path, flags: &str) -> Run {
 
 pub(crate) fn replay(log: impl AsRef<[u8]>, flags: &str) -> Run {
     replay_path(file(log).path(), flags)
+}
+
+pub(crate) fn inspect_path(path: &Path) -> Run {
+    Run::of(gpugc().args(["inspect", "--json"]).arg(path))
+}
+
+pub(crate) fn inspect(log: impl AsRef<[u8]>) -> Run {
+    inspect_path(file(log).path())
 }
 
 #[derive(Debug)]
