@@ -90,9 +90,8 @@ impl Heap {
     /// Copies `text` into one object, with no indirection.
     pub fn alloc_str(&self, text: &str) -> Gc<str> {
         let heap = self.paced();
-        // Text has nothing to trace or drop, so only its handles need its length.
         let layout = Layout::for_value(text);
-        let object = pool::take(heap, Kind::sized::<()>(), layout, 0);
+        let object = pool::take(heap, Kind::text(), layout, 0);
         let bytes = NonNull::slice_from_raw_parts(object.value::<u8>(), text.len());
         // SAFETY: the slot was laid out for these bytes, which are UTF-8.
         unsafe {

@@ -4,13 +4,15 @@
 //! was allocated and `Shape` need not extend `Trace`.
 
 use std::alloc::Layout;
+use std::any::type_name;
 use std::ptr::NonNull;
 
 use crate::object::Object;
 use crate::{Trace, Tracer};
 
-/// Both functions need an object of this kind whose value is initialised.
+/// `trace` and `drop` need an object of this kind whose value is initialised.
 pub(crate) struct Kind {
+    pub(crate) name: fn() -> &'static str,
     pub(crate) trace: unsafe fn(Object, &mut Tracer),
     pub(crate) drop: unsafe fn(Object),
 }
@@ -20,6 +22,7 @@ impl Kind {
     pub(crate) fn sized<T: Trace + 'static>() -> &'static Self {
         &const {
             Self {
+                name: type_name::<T>,
                 // SAFETY: the value is an initialised `T`.
                 trace: |object, tracer| unsafe { T::trace(object.value().as_ref(), tracer) },
                 // SAFETY: likewise, and the release queue drops it only once.
@@ -28,9 +31,15 @@ impl Kind {
         }
     }
 
+    /// Text has nothing to trace or drop, so only its handles need its length.
+    pub(crate) fn text() -> &'static Self {
+        &Self { name: type_name::<str>, trace: |_, _| (), drop: |_| () }
+    }
+
     pub(crate) fn slice<T: Trace + 'static>() -> &'static Self {
         &const {
             Self {
+                name: type_name::<[T]>,
                 // SAFETY: the value is an initialised `[T]` with its length stored.
                 trace: |object, tracer| unsafe { slice::<T>(object).as_ref().trace(tracer) },
                 // SAFETY: likewise, and the release queue drops it only once.

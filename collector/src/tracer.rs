@@ -1,10 +1,11 @@
-//! Follows edges, for the two tracing steps that `collect` describes.
+//! Follows edges, for the two tracing steps that `collect` describes and for `graph`.
 //!
-//! Both steps work from a list of objects, so neither recurses from one object into the next.
+//! All work from a list of objects, so none recurses from one object into the next.
 
 use std::{fmt, mem, ptr};
 
 use crate::generations::{self, Epoch};
+use crate::graph::Recorder;
 use crate::object::{CANDIDATE, DEAD, KEY, OLD_SUSPECT, Object};
 use crate::state::HeapState;
 use crate::{Depth, Trace};
@@ -17,9 +18,10 @@ const YOUNG_ELEMENTS: usize = 8 << 10;
 enum Step {
     Count,
     Mark,
+    Record,
 }
 
-/// Receives the edges that [`Trace::trace`] reports. Only a collection can make one.
+/// Receives the edges that [`Trace::trace`] reports. Only a heap can make one.
 pub struct Tracer {
     step: Step,
     /// Only compared, to recognise edges into other heaps.
@@ -31,14 +33,49 @@ pub struct Tracer {
     marked: usize,
     elements_per_object: usize,
     elements_left: usize,
+    /// Only while a graph is being copied. It then receives everything, and no header is written.
+    recorder: Option<Box<Recorder>>,
 }
 
 impl Tracer {
     /// Traces one field of a value. `name` is for diagnostics and has no effect on collection.
     #[inline]
     pub fn field<T: Trace + ?Sized>(&mut self, name: &'static str, value: &T) {
-        let _ = name;
+        if self.recorder.is_some() { self.record_field(name, value) } else { value.trace(self) }
+    }
+
+    /// Reports that the value holds something outside the heap, which [`Heap::graph`] then lists
+    /// under `id`. It has no effect on collection. An address makes an id that no other type uses.
+    ///
+    /// [`Heap::graph`]: crate::Heap::graph
+    #[inline]
+    pub fn leaf(&mut self, id: u64) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.leaf(id);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record_field<T: Trace + ?Sized>(&mut self, name: &'static str, value: &T) {
+        self.recorder().fields.push(name);
         value.trace(self);
+        self.recorder().fields.pop();
+    }
+
+    fn recorder(&mut self) -> &mut Recorder {
+        self.recorder.as_mut().expect("a graph is being copied")
+    }
+
+    /// Traces each of `objects`, which are alive, into `recorder`.
+    pub(crate) fn record(heap: &HeapState, recorder: Recorder, objects: &[Object]) -> Recorder {
+        let mut tracer = Self::new(heap, Depth::Full);
+        (tracer.step, tracer.recorder) = (Step::Record, Some(Box::new(recorder)));
+        for &object in objects {
+            tracer.recorder().begin(object);
+            tracer.scan(object);
+        }
+        mem::take(tracer.recorder())
     }
 
     pub(crate) fn new(heap: &HeapState, depth: Depth) -> Self {
@@ -55,6 +92,7 @@ impl Tracer {
             work: Vec::with_capacity(expected),
             elements_per_object,
             elements_left: 0,
+            recorder: None,
         }
     }
 
@@ -146,6 +184,8 @@ impl Tracer {
                 // SAFETY: a member of the traced set is in no list.
                 unsafe { target.links.set_tally(target.links.tally() + 1) };
             }
+        } else if self.step == Step::Record {
+            self.recorder().edge(target);
         } else if target.is(CANDIDATE) {
             target.clear(CANDIDATE);
             self.marked += 1;
@@ -161,8 +201,8 @@ impl Tracer {
         cost: usize,
         elements: impl IntoIterator<Item = &'a T>,
     ) {
-        // A type that needs no drop owns no handle.
-        if mem::needs_drop::<T>()
+        // A type that needs no drop owns no handle, but it may have leaves.
+        if (mem::needs_drop::<T>() || self.recorder.is_some())
             && let Some(left) = self.elements_left.checked_sub(cost)
         {
             self.elements_left = left;
@@ -172,7 +212,10 @@ impl Tracer {
 
     /// Reports a value that is reachable only if `key` is.
     pub(crate) fn ephemeron(&mut self, key: Object, value: &impl Trace) {
-        if self.step == Step::Count || !key.is(CANDIDATE) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.key(key);
+        }
+        if self.step != Step::Mark || !key.is(CANDIDATE) {
             value.trace(self);
         }
     }

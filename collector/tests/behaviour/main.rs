@@ -9,6 +9,7 @@ mod derive;
 mod drops;
 mod finalizers;
 mod generations;
+mod graph;
 mod heaps;
 mod model;
 mod remote;
