@@ -98,6 +98,11 @@ impl Heap {
         self.state().remote.clone()
     }
 
+    /// Whether both are handles to one heap.
+    pub fn ptr_eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
     /// A handle that does not keep the heap alive.
     pub fn downgrade(&self) -> WeakHeap {
         WeakHeap(Rc::downgrade(&self.0))
