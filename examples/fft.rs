@@ -3,6 +3,8 @@
 //! Each plan is left in a dead cycle, as an interpreter would leave it. Reaching the planner's limit
 //! collects them, so the number of plans and the device's memory both stay flat.
 
+mod logging;
+
 use std::error::Error;
 use std::process::ExitCode;
 
@@ -63,6 +65,7 @@ fn run(rt: &Runtime) -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
+    logging::init();
     let outcome = Runtime::builder().build().map_err(Into::into).and_then(|rt| {
         if rt.backend() == Backend::Cuda {
             return run(&rt);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::info::ArrayInfo;
 use crate::size::Bytes;
 
 /// The result of a gpugc call.
@@ -176,6 +177,10 @@ pub struct OutOfMemory {
     pub moved: usize,
     /// Evicted to the host.
     pub evicted: usize,
+    /// What the device has in use that is not the runtime's, where that is known.
+    pub foreign: Option<usize>,
+    /// The few largest arrays.
+    pub largest: Vec<ArrayInfo>,
     /// Why idle arrays were not evicted, if any remain.
     pub eviction_stopped: Option<String>,
     /// The threads that were asked to collect a heap and reached no safe point.
@@ -187,11 +192,17 @@ impl fmt::Display for OutOfMemory {
         let (requested, budget) = (Bytes(self.requested), Bytes(self.budget));
         write!(f, "out of device memory: asked for {requested}")?;
         if self.requested > self.budget {
-            return write!(f, ", which is more than the whole budget of {budget}");
+            return write!(
+                f,
+                ", which is more than the whole budget of {budget}. Raise the budget, or split the array"
+            );
         }
         write!(f, " with {} reserved of a budget of {budget}", Bytes(self.reserved))?;
         if self.device_full {
             f.write_str(", and the device has no more to give")?;
+            self.foreign
+                .iter()
+                .try_for_each(|&bytes| write!(f, " (others use {})", Bytes(bytes)))?;
         }
         write!(
             f,
@@ -214,6 +225,36 @@ impl fmt::Display for OutOfMemory {
         if !self.silent_threads.is_empty() {
             write!(f, ". These threads reached no safe point: {:?}", self.silent_threads)?;
         }
-        Ok(())
+        for (rank, array) in self.largest.iter().enumerate() {
+            write!(f, "{} {array}", if rank == 0 { ". The largest arrays:" } else { ";" })?;
+        }
+        write!(f, ". Try {}", self.remedy())
+    }
+}
+
+impl OutOfMemory {
+    /// Aims at whatever holds the most.
+    fn remedy(&self) -> &'static str {
+        let idle = if self.silent_threads.is_empty() {
+            "turning eviction on, raising the spill limit, or dropping arrays that are not needed"
+        } else {
+            "calling `safepoint` on those threads, or turning eviction on"
+        };
+        // Idle arrays are in the way only if the request would fit without them.
+        let held = self.guarded_here + self.guarded_elsewhere + self.pinned + self.resources;
+        let in_the_way = held.saturating_add(self.requested) <= self.budget;
+        let remedies = [
+            (0, "a larger budget"),
+            (self.guarded_here, "holding fewer guards at once, or a larger budget"),
+            (self.guarded_elsewhere, "ending other threads' guards sooner, or more patience"),
+            (self.pinned, "dropping pins and graphs, smaller pages, or a larger budget"),
+            (self.resources, "destroying resources, or a larger budget"),
+            (if in_the_way { self.idle } else { 0 }, idle),
+            (
+                if self.device_full { self.foreign.unwrap_or(0) } else { 0 },
+                "freeing what libraries or other processes hold on the device",
+            ),
+        ];
+        remedies.into_iter().rev().max_by_key(|&(bytes, _)| bytes).map_or("", |(_, remedy)| remedy)
     }
 }

@@ -199,10 +199,11 @@ impl Planner {
         let exhaustion =
             [CUFFT_ALLOC_FAILED, CUFFT_INTERNAL_ERROR, CUFFT_INVALID_PLAN, CUFFT_SETUP_FAILED];
         // A collection between tries may switch the thread's context, so each enters it anew.
-        let attempt = || match self.rt.driver().call(|_| Ok(RawPlan::new(spec, is_double::<F>()))) {
-            Ok(made) => made.map(Ok),
-            Err(error) => Ok(Err(error)),
-        };
+        let attempt =
+            || match self.rt.memory().driver().call(|_| Ok(RawPlan::new(spec, is_double::<F>()))) {
+                Ok(made) => made.map(Ok),
+                Err(error) => Ok(Err(error)),
+            };
         let made = self.rt.retry(attempt, |failure| exhaustion.contains(&failure.1));
         made.map_err(Failure::into_error)?
     }

@@ -13,6 +13,7 @@
 //! | hold arrays in objects that form cycles | [`Heap`], [`Gc`], [`Runtime::attach`] |
 //! | use another language's collector | [`Runtime::attach_hook`] |
 //! | make room for libraries, and manage their handles | [`Runtime::retry`], [`ResourceKind`] |
+//! | find where the memory went | [`Runtime::report`], [`inspect`] |
 //! | test without a GPU | [`sim`] |
 //!
 //! ```
@@ -27,6 +28,8 @@ mod backend;
 mod error;
 #[cfg(feature = "cufft")]
 pub mod fft;
+mod info;
+pub mod inspect;
 mod log;
 #[cfg(all(test, gpugc_loom))]
 mod loom_models;
@@ -54,6 +57,8 @@ pub use self::array::{
     Wants, WeakArray, WriteGuard, Writing,
 };
 pub use self::error::{Error, OutOfMemory, Result};
+pub use self::info::{ArrayInfo, ResourceInfo};
+pub use self::inspect::{Report, Timeline};
 pub use self::pressure::{Attached, GcReport, Polled, Pressure};
 pub use self::resource::{Resource, ResourceGuard, ResourceKind};
 pub use self::runtime::{Backend, Builder, Runtime, Stats};

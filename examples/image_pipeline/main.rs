@@ -12,6 +12,9 @@ mod stages;
 mod tests;
 mod worker;
 
+#[path = "../logging.rs"]
+mod logging;
+
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -57,6 +60,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
+    logging::init();
     let complain = |message: String| _ = writeln!(io::stderr(), "error: {message}");
     match run(&Options::parse(), &mut io::stdout(), complain) {
         Ok(0) => ExitCode::SUCCESS,

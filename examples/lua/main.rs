@@ -5,6 +5,9 @@
 
 mod arrays;
 
+#[path = "../logging.rs"]
+mod logging;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -79,6 +82,7 @@ fn run_script(options: &Options) -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn main() -> ExitCode {
+    logging::init();
     match run_script(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

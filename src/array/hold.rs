@@ -184,7 +184,9 @@ pub(super) fn obtain(lane: &OpenLane, request: &mut Request) -> Result<Fenced> {
         Offer::Block(dead) => lane.memory.pool().reassign(dead, request.owner),
         _ => None,
     };
-    reused.map_or_else(|| lane.supply.obtain(request), Ok)
+    let fenced = reused.map_or_else(|| lane.supply.obtain(request), Ok)?;
+    lane.memory.record(|log, driver| log.allocated(request.owner, request.len, lane.id(), driver));
+    Ok(fenced)
 }
 
 /// A block that goes back if it turns out not to be needed.

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::Pool;
+use super::recorder::Recorder;
 use super::storage::Storage;
 use super::turnstile::Turnstile;
 use crate::backend::Driver;
 use crate::error::Result;
+use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Lane, Order, Stamp};
 use crate::space::{Fenced, Limits, Pages, PinnedPool};
@@ -46,6 +48,7 @@ pub(crate) struct Memory {
     pub(crate) spills: PinnedPool,
     pub(crate) turnstile: Turnstile,
     pub(crate) traffic: Traffic,
+    recorder: Option<Box<Recorder>>,
     pool: Mutex<Pool>,
 }
 
@@ -65,6 +68,7 @@ impl Memory {
         limits: Limits,
         nursery_limit: usize,
         spill_limit: usize,
+        recorder: Option<Recorder>,
     ) -> Result<Arc<Self>> {
         let order = Order::new(driver);
         let open = || {
@@ -75,6 +79,7 @@ impl Memory {
             })
         };
         let lanes = open().inspect_err(|_| _ = order.shut_down())?;
+        recorder.iter().for_each(|recorder| recorder.begin(&order.driver));
         let nurseries = Nurseries::new(nursery_limit);
         nurseries.add(lanes.down);
         Ok(Arc::new(Self {
@@ -86,6 +91,7 @@ impl Memory {
             spills: PinnedPool::new(spill_limit),
             turnstile: Turnstile::new(),
             traffic: Traffic::default(),
+            recorder: recorder.map(Box::new),
             pool: Mutex::new(Pool::new(Pages::new(limits))),
         }))
     }
@@ -93,6 +99,14 @@ impl Memory {
     #[inline]
     pub(crate) fn driver(&self) -> &Driver {
         &self.order.driver
+    }
+
+    /// Runs `write` if there is an allocation log.
+    #[inline]
+    pub(super) fn record(&self, write: impl FnOnce(&Recorder, &Driver)) {
+        if let Some(recorder) = &self.recorder {
+            write(recorder, self.driver());
+        }
     }
 
     /// Its holder may wait for the device, so no `Drop` takes it while anything can allocate.
@@ -126,12 +140,8 @@ impl Memory {
             Some(stamp) => self.nurseries.keep(stamp, len, dead).map(drop),
             None => Err(dead),
         };
+        event!(TRACE, if kept.is_ok() { "finalise/nursery" } else { "finalise/free" }, bytes = len);
         kept.unwrap_or_else(|dead| self.nurseries.post(dead));
-    }
-
-    /// The bytes of the blocks that live arrays hold.
-    pub(crate) fn live_bytes(&self) -> usize {
-        self.pool().live_bytes(self, self.nurseries.totals().bytes)
     }
 
     /// Drops the headers that are kept for reuse, since each keeps `self` alive. Called once no

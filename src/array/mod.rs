@@ -1,12 +1,14 @@
 //! Arrays: typed handles, views, and the guards through which their data is reached.
 
 mod cuda;
+mod describe;
 mod graph;
 mod guard;
 mod hold;
 mod memory;
 mod pin;
 mod pool;
+mod recorder;
 mod release;
 mod residency;
 mod simulate;
@@ -24,6 +26,7 @@ use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
+use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -37,6 +40,7 @@ use self::hold::{Access, Purpose, Want};
 pub(crate) use self::memory::Memory;
 pub use self::pin::Pin;
 pub(crate) use self::pool::Pool;
+pub(crate) use self::recorder::Recorder;
 pub use self::simulate::SimLaunch;
 pub use self::staging::{Staging, Ticket};
 pub(crate) use self::state::{Holder, HostCopy, State};
@@ -112,14 +116,20 @@ impl<T: Pod> AsRef<[u8]> for AsBytes<T> {
 
 impl<T: Pod> Array<T> {
     #[inline]
+    #[track_caller]
     pub(crate) fn allocate(memory: &Arc<Memory>, len: usize, stream: &Stream) -> Result<Self> {
         let bytes = byte_len::<T>(len)?;
         let lane = stream.lane(memory)?;
-        let handle =
-            if bytes == 0 { Handle::empty(memory) } else { Handle::allocate(bytes, &lane)? };
+        if bytes == 0 {
+            return Ok(Self::new(Handle::empty(memory), len));
+        }
+        let failed = |_: &Error| memory.record(|log, driver| log.failed(bytes, lane.id(), driver));
+        let handle = Handle::allocate(bytes, &lane).inspect_err(failed)?;
+        memory.record(|log, driver| log.allocated(handle.index, bytes, lane.id(), driver));
         Ok(Self::new(handle, len))
     }
 
+    #[track_caller]
     pub(crate) fn on_host(memory: &Arc<Memory>, data: Vec<T>) -> Result<Self>
     where
         T: Send,
@@ -130,7 +140,9 @@ impl<T: Pod> Array<T> {
     }
 
     #[inline]
+    #[track_caller]
     fn new(handle: Handle, len: usize) -> Self {
+        handle.set_source(Location::caller());
         Self { handle, start: 0, len, whole: true, element: PhantomData }
     }
 
@@ -237,6 +249,12 @@ impl<T: Pod> Array<T> {
     }
 }
 
+impl<T> Array<T> {
+    pub(crate) fn storage(&self) -> &Arc<Storage> {
+        &self.handle
+    }
+}
+
 impl<T> Clone for Array<T> {
     #[inline]
     fn clone(&self) -> Self {
@@ -252,5 +270,10 @@ impl<T> fmt::Debug for Array<T> {
 
 // SAFETY: it holds no `Gc`, and reports none.
 unsafe impl<T> Trace for Array<T> {
-    fn trace(&self, _: &mut Tracer) {}
+    /// `inspect::retainers` says what the two leaves are for.
+    #[inline]
+    fn trace(&self, tracer: &mut Tracer) {
+        tracer.leaf(Arc::as_ptr(&self.handle).addr() as u64);
+        tracer.leaf(std::ptr::from_ref(self).addr() as u64);
+    }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::memory::{Dead, Memory};
 use super::storage::Storage;
+use crate::log::event;
 use crate::order::{Fences, Lane, Poller};
 use crate::space::{Fenced, Owner, Pages, SpanId};
 
@@ -87,7 +88,10 @@ impl Pool {
     /// Gives a block from a nursery to another owner.
     pub(crate) fn reassign(&mut self, dead: Dead, owner: Owner) -> Option<Fenced> {
         self.newcomers.add(owner);
-        self.strip(dead).inspect(|fenced| self.pages.space.set_owner(&fenced.block, owner))
+        let fenced = self.strip(dead)?;
+        event!(TRACE, "malloc/nursery", bytes = fenced.block.len);
+        self.pages.space.set_owner(&fenced.block, owner);
+        Some(fenced)
     }
 
     /// A spare header, with more for the lane's next allocations.

@@ -33,6 +33,7 @@ impl<T: Pod> Array<T> {
             state.contents = Contents::Freed;
             state.drop_host_copy(memory);
         }
+        memory.record(|recorder, driver| recorder.freed(self.handle.index, driver));
         state.unwanted = state.block.is_some();
         state.settle(memory);
     }

@@ -51,7 +51,7 @@ pub(crate) struct Claim {
 
 pub(crate) struct State {
     /// The length of its block, when it has one.
-    pub(super) capacity: usize,
+    pub(crate) capacity: usize,
     pub(crate) block: Option<Block>,
     pub(crate) host: Option<HostCopy>,
     pub(super) contents: Contents,
@@ -65,7 +65,8 @@ pub(crate) struct State {
     pub(super) home: Lane,
     pub(super) usage: Usage,
     /// Tells the array from others that have had this header.
-    pub(super) generation: u64,
+    pub(crate) generation: u64,
+    pub(super) label: Option<Box<str>>,
     /// Shared with each weak handle, to count them.
     pub(super) watchers: Option<Arc<()>>,
 }
@@ -135,6 +136,7 @@ impl State {
             home,
             usage: Usage::default(),
             generation,
+            label: None,
             watchers: None,
         }
     }
@@ -189,6 +191,6 @@ impl State {
         self.contents = Contents::Blank;
         (self.unloaded, self.unwanted) = (false, false);
         self.generation += 1;
-        self.watchers = None;
+        (self.watchers, self.label) = (None, None);
     }
 }

@@ -7,7 +7,10 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::panic::Location;
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::memory::{Dead, Memory};
@@ -15,6 +18,7 @@ use super::state::{Contents, HostCopy, State};
 use super::stream::OpenLane;
 use super::supply::{Patience, Request};
 use crate::error::Result;
+use crate::log::event;
 use crate::nursery::Offer;
 use crate::order::{Lane, Stamp};
 use crate::space::{ALIGNMENT, Owner};
@@ -27,6 +31,8 @@ pub(crate) struct Storage {
     pub(crate) index: Owner,
     handles: AtomicUsize,
     recency: AtomicU64,
+    /// The call that made the array, or null.
+    source: AtomicPtr<Location<'static>>,
     state: Mutex<State>,
 }
 
@@ -37,6 +43,7 @@ impl Storage {
             index,
             handles: AtomicUsize::new(0),
             recency: AtomicU64::new(0),
+            source: AtomicPtr::default(),
             state: Mutex::new(State::new(generation, memory.lanes.moves)),
         })
     }
@@ -64,6 +71,16 @@ impl Storage {
         self.recency.store(self.memory.recency(), Relaxed);
     }
 
+    #[inline]
+    pub(super) fn set_source(&self, source: &'static Location<'static>) {
+        self.source.store(ptr::from_ref(source).cast_mut(), Relaxed);
+    }
+
+    pub(super) fn source(&self) -> Option<&'static Location<'static>> {
+        // SAFETY: it is null, or was a static reference.
+        unsafe { self.source.load(Relaxed).as_ref() }
+    }
+
     /// Resets the header if the array has just died, and says where it should go.
     #[inline]
     pub(super) fn check_death(&self, state: &mut State) -> Option<Remains> {
@@ -71,6 +88,7 @@ impl Storage {
             return None;
         }
         state.reset(&self.memory);
+        self.memory.record(|recorder, driver| recorder.freed(self.index, driver));
         if state.block.is_none() {
             return Some(Remains::Header(state.home));
         }
@@ -96,11 +114,16 @@ impl Storage {
             Remains::ForNursery(last_work, len) => {
                 match memory.nurseries.keep(last_work, len, Dead::Whole(self)) {
                     Err(Dead::Whole(unkept)) => unkept,
-                    _ => return,
+                    Ok(lock) => {
+                        drop(lock);
+                        return event!(TRACE, "finalise/nursery", bytes = len);
+                    }
+                    Err(Dead::Bare(_)) => return,
                 }
             }
             Remains::ForInbox => self,
         };
+        event!(TRACE, "finalise/free");
         Arc::clone(&unkept.memory).nurseries.post(Dead::Whole(unkept));
     }
 }
@@ -128,7 +151,10 @@ impl Handle {
     pub(super) fn allocate(bytes: usize, lane: &OpenLane) -> Result<Self> {
         let len = bytes.next_multiple_of(ALIGNMENT);
         match lane.memory.nurseries.take(lane.id(), len, true) {
-            Offer::Block(Dead::Whole(storage)) => Ok(Self::first(storage)),
+            Offer::Block(Dead::Whole(storage)) => {
+                event!(TRACE, "malloc/nursery", bytes = len);
+                Ok(Self::first(storage))
+            }
             offer => Self::allocate_slowly(len, lane, offer),
         }
     }

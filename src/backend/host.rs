@@ -19,6 +19,7 @@ impl HostDevice {
         let memory = os::memory_limit();
         let info = DeviceInfo {
             name: "host memory".into(),
+            memory: None,
             // The kernel kills a process that takes it all, rather than refuse.
             default_budget: memory / 2,
             default_headroom: 0,

@@ -54,6 +54,8 @@ pub(crate) enum Direction {
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceInfo {
     pub(crate) name: String,
+    /// All of its memory, unless that is the host's.
+    pub(crate) memory: Option<usize>,
     /// The budget when none is set.
     pub(crate) default_budget: usize,
     /// The headroom when none is set.

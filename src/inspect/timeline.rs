@@ -8,6 +8,9 @@
 //! way up. A new peak is mapped if it is 1% above the map in hand, which bounds the error and
 //! happens 70 times for each doubling. A smaller rise is mapped if there is credit for it: each
 //! sample earns the right to visit one block.
+//!
+//! An array is labelled after it is made, and so after the sample that saw it make a peak. If the
+//! peak is then seen to last for two samples, it is mapped once more to get that label.
 
 pub(super) mod peak;
 pub(super) mod series;
@@ -55,6 +58,8 @@ pub struct Timeline {
     now: Moment,
     /// The blocks of all snapshots so far.
     visits: u64,
+    /// Whether the map may lack the label of the array that made the peak.
+    early: bool,
 }
 
 /// A sample's place in each of the two series.
@@ -91,9 +96,8 @@ impl Timeline {
         if live > self.total.most.live {
             self.peak_at = self.now;
         }
-        if live >= self.total.most.live && self.worth_mapping(live) {
-            self.peak = Peak::new(&rt.snapshot(), live);
-            self.visits = self.visits.saturating_add(self.peak.blocks as u64);
+        if live >= self.total.most.live {
+            self.map_if_worthwhile(rt, live);
         }
 
         let bucket = Bucket::sample(Levels::of(&stats), marks_between(&self.latest, &stats));
@@ -113,10 +117,15 @@ impl Timeline {
         super::page::Page { timeline: self, title }.to_string()
     }
 
-    fn worth_mapping(&self, live: usize) -> bool {
-        let rise = live.saturating_sub(self.peak.live);
+    fn map_if_worthwhile(&mut self, rt: &Runtime, live: usize) {
         let affordable = self.visits < self.samples.saturating_add(FREE_VISITS);
-        rise > self.peak.live / 100 || (rise > 0 && affordable)
+        let matters = |rise: usize| rise > self.peak.live / 100 || (rise > 0 && affordable);
+        let step = live.saturating_sub(self.latest.live_bytes);
+        if matters(live.saturating_sub(self.peak.live)) || (self.early && step == 0) {
+            self.early = matters(step);
+            self.peak = Peak::new(&rt.snapshot(), live);
+            self.visits = self.visits.saturating_add(self.peak.blocks as u64);
+        }
     }
 }
 

@@ -136,6 +136,16 @@ impl Collectors {
         }
     }
 
+    pub(crate) fn heaps_here(&self) -> Vec<Heap> {
+        let mut heaps = Vec::new();
+        self.for_each_here(|collector| {
+            if let Local::Heap(heap) = collector {
+                heaps.extend(heap.upgrade());
+            }
+        });
+        heaps
+    }
+
     /// Runs the collections that other threads have asked of this one.
     pub(super) fn answer(&self, driver: &Driver) {
         self.for_each_here(|collector| match collector {

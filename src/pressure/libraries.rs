@@ -8,7 +8,7 @@ use gpugc_collector::Depth;
 
 use super::census::Census;
 use super::{Climb, Ladder};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::resource::{Relief, Resources};
 use crate::sync::sleep;
 
@@ -78,7 +78,8 @@ impl Relief for Keeper {
         climb.report.silent_threads = climb.silent_threads();
         let pool = ladder.memory.pool();
         ladder.explain(&Census::take(&ladder.memory, &pool.pages), &pool, &mut climb)?;
-        Err(Error::OutOfMemory(Box::new(climb.report)))
+        drop(pool);
+        Err(ladder.out_of_memory(climb))
     }
 }
 

@@ -30,6 +30,8 @@ use crate::resource::Resources;
 use crate::space::Fenced;
 use crate::sync::{AtomicUsize, Mutex};
 
+const LARGEST_IN_AN_ERROR: usize = 3;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Policy {
     pub(crate) evict: bool,
@@ -124,7 +126,7 @@ impl Supply for Ladder {
             }
             // Rung 8: wait for other threads.
             if !self.wait_for_others(request, &climb) {
-                return Err(Error::OutOfMemory(Box::new(climb.report)));
+                return Err(self.out_of_memory(climb));
             }
         }
     }
@@ -145,6 +147,12 @@ impl Ladder {
             look_every: AtomicUsize::new(0),
             idle_trim,
         }
+    }
+
+    fn out_of_memory(&self, Climb { mut report, .. }: Climb) -> Error {
+        report.largest = self.memory.largest_arrays(LARGEST_IN_AN_ERROR, |_| ());
+        report.foreign = self.memory.foreign_bytes();
+        Error::OutOfMemory(Box::new(report))
     }
 
     /// Answers other threads' requests to collect, before this one allocates `bytes`.

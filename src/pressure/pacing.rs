@@ -53,6 +53,8 @@ pub(crate) struct Pacer {
 /// The bytes of arrays and resources together.
 struct Gauge {
     held: usize,
+    /// Of arrays alone.
+    live: usize,
     /// A running total.
     allocated: u64,
     budget: usize,
@@ -62,7 +64,9 @@ struct Gauge {
 #[derive(Default)]
 pub(super) struct Yield {
     pub(super) objects: usize,
+    /// Of arrays and resources.
     pub(super) bytes: usize,
+    pub(super) array_bytes: usize,
 }
 
 impl Ladder {
@@ -118,7 +122,7 @@ impl Ladder {
         if !self.collectors.any() {
             return Yield::default();
         }
-        let (start, before) = (Instant::now(), self.gauge().held);
+        let (start, before) = (Instant::now(), self.gauge());
         let pressure = Pressure { bytes: climb.report.requested, depth };
         let (objects, asked) = self.collectors.collect(pressure, self.memory.driver());
         if depth == Depth::Full {
@@ -132,22 +136,24 @@ impl Ladder {
             climb.asked = Some(asked);
         }
         self.resources.reap_finished();
-        let Gauge { held: survived, allocated, .. } = self.gauge();
-        let bytes = before.saturating_sub(survived);
+        let Gauge { held: survived, live, allocated, .. } = self.gauge();
+        let bytes = before.held.saturating_sub(survived);
         self.pacer.lock().note(depth, start, bytes, survived, allocated);
         match depth {
             Depth::Young => event!(DEBUG, "gc/young", objects = objects, bytes = bytes),
             Depth::Full => event!(DEBUG, "gc/full", objects = objects, bytes = bytes),
         }
         climb.report.collected += bytes;
-        Yield { objects, bytes }
+        Yield { objects, bytes, array_bytes: before.live.saturating_sub(live) }
     }
 
     fn gauge(&self) -> Gauge {
         let (mut pool, charges) = (self.memory.pool(), &self.resources.charges);
         let nurseries = self.memory.nurseries.totals();
+        let live = pool.live_bytes(&self.memory, nurseries.bytes);
         Gauge {
-            held: pool.live_bytes(&self.memory, nurseries.bytes) + charges.now(),
+            held: live + charges.now(),
+            live,
             allocated: nurseries.hit_bytes + pool.taken_bytes + charges.ever(),
             budget: pool.pages.limits.budget,
         }

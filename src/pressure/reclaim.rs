@@ -63,7 +63,7 @@ impl Ladder {
         memory.staging.trim(order)?;
         memory.spills.trim(order)?;
         event!(DEBUG, "purge", bytes = returned_bytes);
-        let (freed_objects, collected_bytes) = (collected.objects, collected.bytes);
+        let (freed_objects, collected_bytes) = (collected.objects, collected.array_bytes);
         Ok(GcReport { freed_objects, collected_bytes, moved_bytes, evicted_bytes, returned_bytes })
     }
 
@@ -87,7 +87,7 @@ impl Ladder {
         let memory = &*self.memory;
         memory.driver().check()?;
         let limits = memory.pool().pages.limits.with_budget(budget)?;
-        let needed = memory.live_bytes() + self.resources.charges.now();
+        let needed = memory.pool().pages.reserved() + self.resources.charges.now();
         let mut climb = Climb::new(needed.saturating_sub(limits.usable_budget()));
         if climb.report.requested > 0 {
             self.collect(Depth::Full, &mut climb);

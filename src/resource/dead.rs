@@ -1,5 +1,6 @@
 //! Resources that have lost their last handle, and are waiting for their work to end.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::array::Memory;
 use crate::error::Error;
+use crate::info::ResourceInfo;
 use crate::order::{Fences, Poller};
 use crate::space::Charges;
 use crate::sync::{Mutex, sleep};
@@ -15,9 +17,16 @@ use crate::thread::{self, ThreadId};
 const DEEPEST_NESTING: usize = 8;
 const NAP: Duration = Duration::from_micros(200);
 
+/// A kind's totals, which outlive it for as long as any of its resources does.
+pub(super) struct Tally {
+    pub(super) name: Arc<str>,
+    pub(super) count: AtomicUsize,
+    pub(super) bytes: AtomicUsize,
+}
+
 /// A resource's place in its kind's count, and its charge. Dropping it gives both back.
 pub(super) struct Slot {
-    pub(super) count: Arc<AtomicUsize>,
+    pub(super) tally: Arc<Tally>,
     pub(super) charges: Arc<Charges>,
     pub(super) bytes: usize,
 }
@@ -25,7 +34,8 @@ pub(super) struct Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.charges.remove(self.bytes);
-        self.count.fetch_sub(1, Relaxed);
+        self.tally.bytes.fetch_sub(self.bytes, Relaxed);
+        self.tally.count.fetch_sub(1, Relaxed);
     }
 }
 
@@ -47,6 +57,7 @@ pub(crate) struct Resources {
     /// The oldest first. `None` once nothing is left that would come back to destroy them.
     dead: Mutex<Option<Vec<Doomed>>>,
     caches: Mutex<Vec<Weak<dyn Cache>>>,
+    tallies: Mutex<Vec<Weak<Tally>>>,
     destroyed: AtomicU64,
     /// The threads that have taken some of the dead and not yet destroyed them all.
     reapers: Mutex<Vec<ThreadId>>,
@@ -60,16 +71,32 @@ impl Resources {
             charges: Arc::clone(&memory.pool().pages.charges),
             dead: Mutex::new(Some(Vec::new())),
             caches: Mutex::default(),
+            tallies: Mutex::default(),
             destroyed: AtomicU64::new(0),
             reapers: Mutex::default(),
             patience,
         }
     }
 
-    pub(super) fn add_cache(&self, cache: Weak<dyn Cache>) {
-        let mut caches = self.caches.lock();
+    pub(super) fn add_kind(&self, cache: Weak<dyn Cache>, tally: &Arc<Tally>) {
+        let (mut caches, mut tallies) = (self.caches.lock(), self.tallies.lock());
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(cache);
+        tallies.retain(|tally| tally.strong_count() > 0);
+        tallies.push(Arc::downgrade(tally));
+    }
+
+    /// Kinds of one name count as one.
+    pub(crate) fn by_kind(&self) -> Vec<ResourceInfo> {
+        let mut totals = BTreeMap::<_, (usize, usize)>::new();
+        for tally in self.tallies.lock().iter().filter_map(Weak::upgrade) {
+            let (count, bytes) = totals.entry(tally.name.to_string()).or_default();
+            (*count, *bytes) =
+                (*count + tally.count.load(Relaxed), *bytes + tally.bytes.load(Relaxed));
+        }
+        let describe =
+            |(kind, (count, bytes))| (count > 0).then_some(ResourceInfo { kind, count, bytes });
+        totals.into_iter().filter_map(describe).collect()
     }
 
     pub(super) fn bury(&self, mut doomed: Doomed) {
@@ -142,11 +169,11 @@ impl Resources {
         self.reap(|_| true)
     }
 
-    /// Waits for and destroys the oldest of the dead that share a count.
-    pub(super) fn finish_oldest(&self, count: &Arc<AtomicUsize>) -> bool {
+    /// Waits for and destroys the oldest of the dead of one kind.
+    pub(super) fn finish_oldest(&self, tally: &Arc<Tally>) -> bool {
         let mut found = false;
         self.reap(|doomed| {
-            Arc::ptr_eq(&doomed.slot.count, count) && !mem::replace(&mut found, true)
+            Arc::ptr_eq(&doomed.slot.tally, tally) && !mem::replace(&mut found, true)
         })
     }
 

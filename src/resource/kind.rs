@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use gpugc_collector::Depth;
 use hashlink::LinkedHashMap;
 
-use super::dead::{Cache, Slot};
+use super::dead::{Cache, Slot, Tally};
 use super::{Relief, Resource};
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
@@ -36,9 +36,8 @@ pub struct ResourceKind<T: Send + 'static, K = ()>(Arc<Kind<T, K>>);
 
 /// The cache drops before the runtime is let go.
 struct Kind<T: Send + 'static, K> {
-    name: Arc<str>,
     limit: usize,
-    count: Arc<AtomicUsize>,
+    tally: Arc<Tally>,
     /// The least recently used first.
     cache: Mutex<LinkedHashMap<K, Resource<T>>>,
     relief: Arc<dyn Relief>,
@@ -50,15 +49,16 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         if limit == 0 {
             return Err(Error::bad_setting("limit", "a kind of resource must allow at least one"));
         }
-        let (count, cache) = (Arc::default(), Mutex::default());
-        let kind = Arc::new(Kind { name: name.into(), limit, count, cache, relief });
-        kind.relief.resources().add_cache(Arc::downgrade(&kind) as Weak<dyn Cache>);
+        let (count, bytes) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let tally = Arc::new(Tally { name: name.into(), count, bytes });
+        let kind = Arc::new(Kind { limit, tally, cache: Mutex::default(), relief });
+        kind.relief.resources().add_kind(Arc::downgrade(&kind) as Weak<dyn Cache>, &kind.tally);
         Ok(Self(kind))
     }
 
     /// How many exist: in use, cached, or dead and waiting for their work.
     pub fn count(&self) -> usize {
-        self.0.count.load(Relaxed)
+        self.0.tally.count.load(Relaxed)
     }
 
     /// Makes room, then calls `make` with the device's context current. The resource takes `bytes`
@@ -75,6 +75,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         if bytes > 0 {
             self.0.relief.charge(bytes)?;
             slot.bytes = bytes;
+            slot.tally.bytes.fetch_add(bytes, Relaxed);
         }
         let value = resources.memory.driver().call(|_| Ok(make()))??;
         Ok(Resource::new(resources, value, slot))
@@ -109,8 +110,8 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
     fn take_slot(&self) -> Result<Slot> {
         let resources = self.relief.resources();
         let has_room = || {
-            while self.count.load(Relaxed) >= self.limit {
-                if !resources.finish_oldest(&self.count) {
+            while self.tally.count.load(Relaxed) >= self.limit {
+                if !resources.finish_oldest(&self.tally) {
                     return false;
                 }
             }
@@ -119,9 +120,9 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
         let (mut depths, mut dropped_others) = ([Depth::Young, Depth::Full].into_iter(), false);
         loop {
             let one_more = |count| (count < self.limit).then(|| count + 1);
-            if self.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-                let (count, charges) = (Arc::clone(&self.count), Arc::clone(&resources.charges));
-                return Ok(Slot { count, charges, bytes: 0 });
+            if self.tally.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                let (tally, charges) = (Arc::clone(&self.tally), Arc::clone(&resources.charges));
+                return Ok(Slot { tally, charges, bytes: 0 });
             }
             resources.memory.driver().check()?;
             // The cache comes between the two depths: a full collection costs more than an entry.
@@ -134,7 +135,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
                 // One of another kind may own one of these.
                 resources.drop_all_unused();
             } else {
-                let kind = Arc::clone(&self.name);
+                let kind = Arc::clone(&self.tally.name);
                 return Err(Error::ResourceLimit { kind, limit: self.limit });
             }
         }
@@ -168,7 +169,7 @@ impl<T: Send + 'static, K> Clone for ResourceKind<T, K> {
 impl<T: Send + 'static, K> fmt::Debug for ResourceKind<T, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResourceKind")
-            .field("name", &self.0.name)
+            .field("name", &self.0.tally.name)
             .field("limit", &self.0.limit)
             .finish()
     }

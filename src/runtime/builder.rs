@@ -1,6 +1,7 @@
 //! A runtime's settings.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,8 @@ use std::time::Duration;
 use cudarc::driver::CudaContext;
 
 use super::Runtime;
-use crate::array::Memory;
+use super::history::History;
+use crate::array::{Memory, Recorder};
 use crate::backend::cuda::CudaDevice;
 use crate::backend::host::HostDevice;
 use crate::backend::sim::Simulator;
@@ -73,7 +75,7 @@ pub(super) fn parse_backend(text: &str) -> Result<Backend, String> {
 
 /// Settings for a [`Runtime`]. Made by [`Runtime::builder`].
 ///
-/// `GPUGC_BACKEND`, `GPUGC_BUDGET` and `GPUGC_STRESS` in the environment override the settings of
+/// `GPUGC_BACKEND`, `GPUGC_BUDGET`, `GPUGC_STRESS` and `GPUGC_LOG_FILE` in the environment override the settings of
 /// those names.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -89,6 +91,8 @@ pub struct Builder {
     page_size: Option<usize>,
     patience: Option<Duration>,
     idle_trim: Option<Duration>,
+    log_file: Option<PathBuf>,
+    timeline: bool,
     no_eviction: bool,
     no_virtual_memory: bool,
     no_environment: bool,
@@ -175,6 +179,18 @@ impl Builder {
         Self { stress, ..self }
     }
 
+    /// Writes every allocation and free to a file in RMM's format, which `gpugc replay` reads. If
+    /// writing fails, as on a full disk, one warning goes to standard error and the log stops.
+    pub fn log_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { log_file: Some(path.into()), ..self }
+    }
+
+    /// Keeps a [`Timeline`](crate::Timeline), for [`Runtime::timeline`]. It slows each allocation
+    /// by about a microsecond.
+    pub fn timeline(self, keep_one: bool) -> Self {
+        Self { timeline: keep_one, ..self }
+    }
+
     /// Whether the environment overrides these settings. The default is yes.
     pub fn environment(self, read_it: bool) -> Self {
         Self { no_environment: !read_it, ..self }
@@ -196,13 +212,24 @@ impl Builder {
             _ => os::memory_limit() / 2,
         });
         let nursery_limit = settings.nursery_limit.unwrap_or(usize::MAX);
-        let memory = Memory::new(Driver::new(device), limits, nursery_limit, spill_limit)?;
+        let recorder = settings.log_file.as_deref().map(Recorder::create).transpose()?;
+        let memory =
+            Memory::new(Driver::new(device), limits, nursery_limit, spill_limit, recorder)?;
+        let (foreign_at_start, history) =
+            (memory.foreign_bytes(), settings.timeline.then(History::new));
         let idle_trim =
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let policy = Policy { evict: !settings.no_eviction, stress: settings.stress, patience };
         let ladder = Arc::new(Ladder::new(memory, policy, idle_trim));
-        Ok(Runtime { keeper: Arc::new(Keeper(Arc::clone(&ladder))), ladder, backend, fallback })
+        Ok(Runtime {
+            keeper: Arc::new(Keeper(Arc::clone(&ladder))),
+            ladder,
+            backend,
+            fallback,
+            foreign_at_start,
+            history,
+        })
     }
 
     fn open(&self) -> Result<Opened> {

@@ -3,6 +3,7 @@
 mod builder;
 mod embedding;
 mod environment;
+mod history;
 mod stats;
 
 use std::fmt;
@@ -10,8 +11,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaStream};
+use gpugc_collector::Heap;
 
 pub use self::builder::{Backend, Builder};
+use self::history::History;
 pub use self::stats::Stats;
 use crate::array::{Array, Memory, NOT_CUDA, Staging, Stream};
 use crate::backend::RawStream;
@@ -19,6 +22,7 @@ use crate::backend::cuda::CudaDevice;
 use crate::backend::sim::{SimDevice, SimStream};
 use crate::error::{Error, Result};
 use crate::pressure::{GcReport, Keeper, Ladder};
+use crate::resource::Resources;
 
 /// Manages one device's memory. Clones are the same runtime.
 ///
@@ -29,6 +33,8 @@ pub struct Runtime {
     keeper: Arc<Keeper>,
     backend: Backend,
     fallback: Option<Arc<str>>,
+    foreign_at_start: Option<usize>,
+    history: Option<Arc<History>>,
 }
 
 impl Runtime {
@@ -84,21 +90,28 @@ impl Runtime {
     }
 
     /// An array of host data, uploaded at its first use: Accelerate's `use`.
+    #[track_caller]
     pub fn array<T: Pod + Send>(&self, data: Vec<T>) -> Result<Array<T>> {
         self.memory().driver().check()?;
         self.ladder.safepoint(size_of_val(&data[..]));
+        self.sample();
         Array::on_host(self.memory(), data)
     }
 
     /// A resident array of `len` elements with unspecified contents. It can be used on any stream,
     /// and soonest on `stream`.
     #[inline]
+    #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
         self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
-        Array::allocate(self.memory(), len, stream)
+        self.sample();
+        let array = Array::allocate(self.memory(), len, stream);
+        self.sample();
+        array
     }
 
     /// As [`alloc`](Self::alloc), with every byte set to zero on `stream`.
+    #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
         let array = self.alloc(len, stream)?;
         array.fill_zero(stream)?;
@@ -114,35 +127,42 @@ impl Runtime {
     /// Gives dead blocks back to the driver, waiting for the work on them. Returns the bytes given
     /// back, which leaves out pages that live arrays share.
     pub fn purge_nursery(&self) -> Result<usize> {
-        self.ladder.purge()
+        self.sampled(|| self.ladder.purge())
     }
 
     /// Gives back all that can be without evicting: collects this thread's heaps, asks the other
     /// threads to collect theirs, destroys dead and unused cached resources, compacts, purges the
     /// nursery, and unpins unused host memory.
     pub fn perform_gc(&self) -> Result<GcReport> {
-        self.ladder.reclaim(false)
+        self.sampled(|| self.ladder.reclaim(false))
     }
 
     /// As [`perform_gc`](Self::perform_gc), and also evicts every array that no guard, pin or graph
     /// holds, as far as the spill limit allows, whether or not automatic eviction is on.
     pub fn release_all(&self) -> Result<GcReport> {
-        self.ladder.reclaim(true)
+        self.sampled(|| self.ladder.reclaim(true))
     }
 
     /// Changes the budget. Lowering it purges, collects, compacts and evicts as needed; if the
     /// arrays that must stay do not fit, it fails and the budget stays as it was.
     pub fn set_budget(&self, bytes: usize) -> Result<()> {
-        self.ladder.set_budget(bytes)
+        self.sampled(|| self.ladder.set_budget(bytes))
     }
 
-    #[cfg(feature = "cufft")]
-    pub(crate) fn driver(&self) -> &crate::backend::Driver {
-        self.memory().driver()
+    pub(crate) fn heaps_here(&self) -> Vec<Heap> {
+        self.ladder.collectors.heaps_here()
+    }
+
+    pub(crate) fn resources(&self) -> &Resources {
+        &self.ladder.resources
+    }
+
+    pub(crate) fn foreign_at_start(&self) -> Option<usize> {
+        self.foreign_at_start
     }
 
     #[inline]
-    fn memory(&self) -> &Arc<Memory> {
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.ladder.memory
     }
 }

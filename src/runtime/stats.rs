@@ -9,6 +9,7 @@ use super::Runtime;
 /// `live_bytes + nursery_bytes + free_bytes == reserved_bytes`, though while other threads
 /// allocate, a block may be counted under the wrong one of the three.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The device blocks of live arrays.

@@ -51,6 +51,16 @@ impl Space {
             .filter_map(|span| self.occupant(span))
     }
 
+    /// Every used or free span with its addresses, in address order.
+    pub(crate) fn mapped_spans(
+        &self,
+    ) -> impl Iterator<Item = (Range<Address>, Option<Occupant>)> + '_ {
+        (self.regions.values())
+            .flat_map(|region| self.spans_from(region.first))
+            .filter(|&span| !self.is(span, Kind::Hole))
+            .map(|span| (self.range(span), self.occupant(span)))
+    }
+
     /// Every free span with its addresses, in address order.
     pub(crate) fn free_spans(&self) -> Vec<(SpanId, Range<Address>)> {
         let mut spans: Vec<_> = self.bins.upward(0).map(|span| (span, self.range(span))).collect();

@@ -68,11 +68,8 @@ impl World<'_> {
         );
         assert_eq!(report.moved_bytes, after.moved_bytes - before.moved_bytes);
         assert_eq!(report.evicted_bytes, after.evicted_bytes - before.evicted_bytes);
-        // The report also counts the charges of the resources that died in the collection.
         let gone = before.live_bytes - after.live_bytes;
-        let most = gone + before.resource_bytes - after.resource_bytes;
-        let reported = report.collected_bytes + report.evicted_bytes;
-        assert!((gone..=most).contains(&reported), "{gone} bytes went: {report:?}");
+        assert_eq!(report.collected_bytes + report.evicted_bytes, gone, "{report:?}");
         assert!(evict_all || report.evicted_bytes == 0);
         if self.settings.slabs || self.faults.refused() {
             return Some(());

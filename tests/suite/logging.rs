@@ -57,9 +57,11 @@ fn a_subscriber_may_call_the_runtime() {
             drop(guard);
             rig.rt.purge_nursery().unwrap();
         });
+        let (out, back) =
+            (["evict", "malloc/borrow", "finalise/nursery"], ["malloc/nursery", "load"]);
         assert_eq!(
             *labels.lock().unwrap(),
-            ["evict", "malloc/borrow", "load", "cleanup/error", "purge"]
+            [&out[..], &back, &["cleanup/error", "purge"]].concat()
         );
     });
 }

@@ -30,8 +30,11 @@ mod logging;
 mod ordering;
 mod process;
 mod readme;
+mod reports;
 mod resources;
+mod retainers;
 mod reuse;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
+mod timeline;

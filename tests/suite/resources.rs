@@ -20,6 +20,7 @@ cases! {
     a_resource_may_own_handles_and_panic_in_its_drop,
     retry_gives_back_more_at_each_try,
     what_an_unused_resource_owns_is_reclaimed_before_an_error,
+    a_lower_budget_displaces_a_cached_charge,
     threads_share_a_limit_without_a_spurious_error,
     a_cache_that_fills_the_budget_gives_way_one_entry_at_a_time,
 }
@@ -200,6 +201,15 @@ fn what_an_unused_resource_owns_is_reclaimed_before_an_error(backend: Backend) {
     std::mem::forget(last.guard(&stream).unwrap());
     drop(last);
     assert_eq!((outer.count(), inner.count()), (0, 1));
+}
+
+fn a_lower_budget_displaces_a_cached_charge(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (stream, kind) = (rig.stream(), rig.rt.resource_kind("handle", 1).unwrap());
+    let _pin = rig.filled(64, 1, &stream).unwrap().pin(&stream).unwrap();
+    kind.cached((), 1000, handle).unwrap();
+    rig.rt.set_budget(2 * MIB).unwrap();
+    assert_eq!(kind.count(), 0);
 }
 
 fn threads_share_a_limit_without_a_spurious_error(backend: Backend) {

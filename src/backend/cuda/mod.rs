@@ -108,6 +108,7 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
     }
     Ok(DeviceInfo {
         name,
+        memory: Some(memory),
         default_budget: memory,
         default_headroom: DEFAULT_HEADROOM,
         granularity,

@@ -31,6 +31,7 @@ impl Simulator {
         let settings = self.settings();
         let info = DeviceInfo {
             name: format!("simulated device {ordinal}"),
+            memory: Some(settings.memory),
             default_budget: settings.memory,
             default_headroom: 0,
             granularity: settings.granularity,

@@ -1,0 +1,80 @@
+//! What arrays say about themselves, for reports.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::Array;
+use super::memory::Memory;
+use super::state::{Contents, Holder, State};
+use super::storage::Storage;
+use crate::info::ArrayInfo;
+
+impl<T> Array<T> {
+    /// Names the array, with all its views, in reports.
+    pub fn set_label(&self, label: &str) {
+        if let Some(mut state) = self.handle.lock_unless_forked() {
+            state.label = Some(label.into());
+        }
+    }
+}
+
+impl Storage {
+    /// Whether it is a live array that holds memory, on the device or the host.
+    pub(crate) fn holds_data(&self, state: &State) -> bool {
+        let alive = self.handles() > 0 || !state.claims.is_empty();
+        alive && state.capacity > 0 && (state.contents != Contents::Freed || state.block.is_some())
+    }
+
+    pub(crate) fn describe(&self, state: &State) -> ArrayInfo {
+        let is_guard = |holder| matches!(holder, Holder::Guard(_));
+        let source = self.source().map(|source| format!("{}:{}", source.file(), source.line()));
+        ArrayInfo {
+            bytes: state.capacity,
+            label: state.label.as_deref().map(String::from),
+            source: source.unwrap_or_default(),
+            resident: state.block.is_some(),
+            handles: self.handles(),
+            guarded: state.claims.iter().any(|claim| is_guard(claim.holder)),
+            pinned: state.claims.iter().any(|claim| !is_guard(claim.holder)),
+        }
+    }
+}
+
+impl Memory {
+    /// The largest arrays, those on the device first. `visit` sees every array on the way.
+    pub(crate) fn largest_arrays(
+        &self,
+        count: usize,
+        mut visit: impl FnMut(&State),
+    ) -> Vec<ArrayInfo> {
+        let mut largest = BinaryHeap::new();
+        for storage in self.table.iter() {
+            let state = storage.lock();
+            if storage.holds_data(&state) {
+                visit(&state);
+                largest.push(Reverse((
+                    state.block.is_some(),
+                    state.capacity,
+                    Reverse(storage.index),
+                )));
+                if largest.len() > count {
+                    largest.pop();
+                }
+            }
+        }
+        let describe = |Reverse((_, _, Reverse(index)))| {
+            let storage = self.table.get(index)?;
+            let state = storage.lock();
+            storage.holds_data(&state).then(|| storage.describe(&state))
+        };
+        largest.into_sorted_vec().into_iter().filter_map(describe).collect()
+    }
+
+    /// What the device has in use besides the runtime's pages. `None` on the host back end.
+    pub(crate) fn foreign_bytes(&self) -> Option<usize> {
+        let (driver, pool) = (self.driver(), self.pool());
+        let total = driver.info().memory?;
+        let free = driver.in_cleanup(driver.call(|device| device.free_memory()))?;
+        Some(total.saturating_sub(free).saturating_sub(pool.pages.reserved()))
+    }
+}

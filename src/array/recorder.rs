@@ -1,0 +1,95 @@
+//! Writes allocations to a file in RMM's format.
+//!
+//! A row is an array's life, not a block's: it is allocated when it first needs the device and freed
+//! when it dies, whatever moves and evictions come between. So its "pointer" is only a name. Each
+//! row is written at once, since the log of a program that crashed is the one most wanted.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::Driver;
+use crate::error::{Error, Result};
+use crate::order::Lane;
+use crate::space::{ALIGNMENT, Owner};
+use crate::sync::Mutex;
+use crate::{log, thread};
+
+pub(crate) struct Recorder {
+    start: Instant,
+    /// `None` after an error.
+    log: Mutex<Option<Log>>,
+}
+
+struct Log {
+    file: File,
+    live: FxHashMap<Owner, (usize, Lane)>,
+}
+
+impl Recorder {
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        let file = File::create(path);
+        let file =
+            file.map_err(|error| Error::bad_setting("log_file", format!("{path:?}: {error}")))?;
+        Ok(Self {
+            start: Instant::now(),
+            log: Mutex::new(Some(Log { file, live: FxHashMap::default() })),
+        })
+    }
+
+    pub(super) fn begin(&self, driver: &Driver) {
+        self.write(driver, |_| Some("Thread,Time,Action,Pointer,Size,Stream\n".into()));
+    }
+
+    /// Does nothing for an array that is only coming back from the host.
+    #[cold]
+    pub(super) fn allocated(&self, owner: Owner, bytes: usize, lane: Lane, driver: &Driver) {
+        self.write(driver, |log| {
+            (!log.live.contains_key(&owner)).then(|| {
+                log.live.insert(owner, (bytes, lane));
+                self.row("allocate", Some(owner), bytes, lane)
+            })
+        });
+    }
+
+    #[cold]
+    pub(super) fn failed(&self, bytes: usize, lane: Lane, driver: &Driver) {
+        self.write(driver, |_| Some(self.row("allocate failure", None, bytes, lane)));
+    }
+
+    #[cold]
+    pub(super) fn freed(&self, owner: Owner, driver: &Driver) {
+        self.write(driver, |log| {
+            let (bytes, lane) = log.live.remove(&owner)?;
+            Some(self.row("free", Some(owner), bytes, lane))
+        });
+    }
+
+    fn row(&self, action: &str, owner: Option<Owner>, bytes: usize, lane: Lane) -> String {
+        let time = self.start.elapsed();
+        let (hours, minutes, seconds) =
+            (time.as_secs() / 3600 % 24, time.as_secs() / 60 % 60, time.as_secs() % 60);
+        let time = format!("{hours:02}:{minutes:02}:{seconds:02}.{:06}", time.subsec_micros());
+        let pointer = owner
+            .map_or("(nil)".into(), |owner| format!("{:#x}", (owner as usize + 1) * ALIGNMENT));
+        format!("{},{time},{action},{pointer},{bytes},{:#x}\n", thread::id(), lane.index())
+    }
+
+    fn write(&self, driver: &Driver, row: impl FnOnce(&mut Log) -> Option<String>) {
+        let mut open = self.log.lock();
+        if let Some(log) = &mut *open
+            && let Some(row) = row(log)
+            && let Err(error) = log.file.write_all(row.as_bytes())
+        {
+            *open = None;
+            driver.cleanup_errors.increment();
+            // Whoever set only an environment variable has no subscriber to tell them.
+            log::emit(move || {
+                _ = writeln!(io::stderr(), "gpugc: warning: the allocation log stops here: {error}")
+            });
+        }
+    }
+}

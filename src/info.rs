@@ -1,0 +1,57 @@
+//! Descriptions of arrays and resources. They are plain data, and keep nothing alive.
+
+use std::fmt;
+
+use crate::size::Bytes;
+
+/// An array as it was at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct ArrayInfo {
+    /// The size of its block.
+    pub bytes: usize,
+    /// From [`Array::set_label`](crate::Array::set_label).
+    pub label: Option<String>,
+    /// The `file:line` of the call that made it.
+    pub source: String,
+    /// Whether it has a block on the device.
+    pub resident: bool,
+    /// Its clones and views, itself included.
+    pub handles: usize,
+    /// Whether a guard holds it.
+    pub guarded: bool,
+    /// Whether a pin or a graph holds it.
+    pub pinned: bool,
+}
+
+impl fmt::Display for ArrayInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", Bytes(self.bytes))?;
+        // Quoted and escaped, so that a label cannot pass for anything else in a log.
+        self.label.iter().try_for_each(|label| write!(f, " {label:?}"))?;
+        write!(f, " from {}", self.source.escape_debug())?;
+        let notes =
+            [(self.guarded, "guarded"), (self.pinned, "pinned"), (!self.resident, "on the host")];
+        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
+    }
+}
+
+/// The resources of one kind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct ResourceInfo {
+    /// The kind's name.
+    pub kind: String,
+    /// How many there are.
+    pub count: usize,
+    /// What they are charged.
+    pub bytes: usize,
+}
+
+impl fmt::Display for ResourceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {:?}, charged {}", self.count, self.kind, Bytes(self.bytes))
+    }
+}

@@ -1,0 +1,15 @@
+//! Where the memory went. None of this changes any array, except that a leak check collects.
+
+mod leaks;
+mod page;
+mod pickle;
+mod report;
+mod retainers;
+mod snapshot;
+mod timeline;
+
+pub use self::leaks::Leaks;
+pub use self::report::{Cause, CauseKind, Report};
+pub use self::retainers::{Root, Why};
+pub use self::snapshot::{Block, BlockState, Segment, Snapshot};
+pub use self::timeline::Timeline;

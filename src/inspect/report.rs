@@ -1,0 +1,198 @@
+//! The whole account of a runtime's memory, and its likely causes in order of size.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use super::retainers::{Root, survey};
+use crate::array::Holder;
+use crate::info::{ArrayInfo, ResourceInfo};
+use crate::runtime::{Runtime, Stats};
+use crate::size::Bytes;
+
+const LARGEST_LISTED: usize = 10;
+
+/// Where a runtime's memory is. Made by [`Runtime::report`]; print it, or serialise it.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Report {
+    /// The device's name.
+    pub device: String,
+    /// The live, nursery, free and reserved bytes, and the other counters.
+    pub stats: Stats,
+    /// The live bytes that guards hold, and no pin or graph.
+    pub guarded_bytes: usize,
+    /// The live bytes that pins and graphs hold.
+    pub pinned_bytes: usize,
+    /// The bytes of live arrays that are not on the device: evicted, or not yet uploaded.
+    pub off_device_bytes: usize,
+    /// The live bytes that only unreachable objects of this thread's heaps hold.
+    pub garbage_bytes: usize,
+    /// The arrays that those are.
+    pub garbage_arrays: usize,
+    /// What the device has in use that is not the runtime's: the driver's, libraries' and other
+    /// processes'. `None` on the host back end.
+    pub foreign_bytes: Option<usize>,
+    /// How much that has grown since the runtime was built.
+    pub foreign_growth: Option<isize>,
+    /// The resources, by kind.
+    pub resources: Vec<ResourceInfo>,
+    /// The largest arrays, those on the device first.
+    pub largest: Vec<ArrayInfo>,
+    /// The roots of this thread's heaps that alone retain device memory, the most first.
+    pub roots: Vec<Root>,
+    /// What takes the memory, the most first.
+    pub causes: Vec<Cause>,
+}
+
+/// Something that takes device memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Cause {
+    /// What sort of thing it is.
+    pub kind: CauseKind,
+    /// How much it takes.
+    pub bytes: usize,
+    /// What it is, and what to try.
+    pub explanation: String,
+}
+
+/// The sorts of [`Cause`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub enum CauseKind {
+    /// Arrays that one root of a heap retains, such as a forgotten global.
+    Root,
+    /// Other live arrays: held from Rust, by several roots, or by another thread's heap.
+    Handles,
+    /// Arrays in cycles that have not been collected yet.
+    DeadCycles,
+    /// Dead blocks kept for reuse.
+    Nursery,
+    /// Reserved memory that no block uses.
+    Free,
+    /// Growth in memory that is not the runtime's.
+    Foreign,
+}
+
+impl Runtime {
+    /// Says where the memory is, without collecting or moving anything. It visits every array and
+    /// every object of this thread's heaps. Empty in a forked child.
+    pub fn report(&self) -> Report {
+        let memory = self.memory();
+        if memory.driver().forked() {
+            return Report::default();
+        }
+        let mut report =
+            Report { device: self.device_name().into(), stats: self.stats(), ..Report::default() };
+        report.largest = memory.largest_arrays(LARGEST_LISTED, |state| {
+            let lasting =
+                state.claims.iter().any(|claim| !matches!(claim.holder, Holder::Guard(_)));
+            match state.block {
+                None => report.off_device_bytes += state.capacity,
+                Some(_) if lasting => report.pinned_bytes += state.capacity,
+                Some(_) if !state.claims.is_empty() => report.guarded_bytes += state.capacity,
+                Some(_) => {}
+            }
+        });
+        let survey = survey(self);
+        (report.garbage_bytes, report.garbage_arrays) =
+            (survey.garbage_bytes, survey.garbage_arrays);
+        (report.roots, report.resources) = (survey.roots, self.resources().by_kind());
+        report.foreign_bytes = memory.foreign_bytes();
+        report.foreign_growth = growth(self.foreign_at_start(), report.foreign_bytes);
+        report.causes = causes(&report);
+        report
+    }
+}
+
+pub(super) fn growth(before: Option<usize>, after: Option<usize>) -> Option<isize> {
+    Some(after? as isize - before? as isize)
+}
+
+fn causes(report: &Report) -> Vec<Cause> {
+    let cause =
+        |kind, bytes, explanation: &str| Cause { kind, bytes, explanation: explanation.into() };
+    let of_root = |root: &Root| {
+        let explanation =
+            format!("only a root of type {} retains it, as in {}", root.type_name, root.path);
+        cause(CauseKind::Root, root.retained_bytes, &explanation)
+    };
+    let in_heaps =
+        report.roots.iter().map(|root| root.retained_bytes).sum::<usize>() + report.garbage_bytes;
+    let mut causes: Vec<_> = report.roots.iter().take(LARGEST_LISTED).map(of_root).collect();
+    causes.extend([
+        cause(
+            CauseKind::Handles,
+            report.stats.live_bytes.saturating_sub(in_heaps),
+            "live arrays held from Rust, by several roots or by other threads; see the largest, and `why`",
+        ),
+        cause(CauseKind::DeadCycles, report.garbage_bytes, "arrays in dead cycles; pressure or `perform_gc` frees them"),
+        cause(
+            CauseKind::Nursery,
+            report.stats.nursery_bytes,
+            "the nursery, a cache of dead blocks and no leak; `purge_nursery` gives it back",
+        ),
+        cause(CauseKind::Free, report.stats.free_bytes, "free space in the runtime's pages; `perform_gc` gives it back"),
+        cause(
+            CauseKind::Foreign,
+            report.foreign_growth.unwrap_or(0).max(0) as usize,
+            "taken since the start by a library or another process, not by the runtime",
+        ),
+    ]);
+    causes.retain(|cause| cause.bytes > 0);
+    causes.sort_by_key(|cause| Reverse(cause.bytes));
+    causes
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stats = &self.stats;
+        writeln!(f, "{}, with a budget of {}", self.device, Bytes(stats.budget_bytes))?;
+        for (name, bytes) in [
+            ("reserved", stats.reserved_bytes),
+            ("  live", stats.live_bytes),
+            ("    guarded", self.guarded_bytes),
+            ("    pinned", self.pinned_bytes),
+            ("    in dead cycles", self.garbage_bytes),
+            ("  nursery", stats.nursery_bytes),
+            ("  free", stats.free_bytes),
+            ("on the host only", self.off_device_bytes),
+            ("evicted in all", stats.evicted_bytes),
+        ] {
+            writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
+        }
+        if let (Some(bytes), Some(growth)) = (self.foreign_bytes, self.foreign_growth) {
+            let (change, direction) =
+                (Bytes(growth.unsigned_abs()), if growth < 0 { "less" } else { "more" });
+            writeln!(
+                f,
+                "{:20}{:>12}, {change} {direction} than at the start",
+                "not ours",
+                Bytes(bytes)
+            )?;
+        }
+        section(f, "Resources", &self.resources)?;
+        section(f, "Largest arrays", &self.largest)?;
+        section(f, "Where it went", &self.causes)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", Bytes(self.bytes), self.explanation)
+    }
+}
+
+pub(super) fn section(
+    f: &mut fmt::Formatter<'_>,
+    title: &str,
+    lines: &[impl fmt::Display],
+) -> fmt::Result {
+    if !lines.is_empty() {
+        writeln!(f, "{title}:")?;
+    }
+    lines.iter().try_for_each(|line| writeln!(f, "  {line}"))
+}
