@@ -70,6 +70,7 @@ pub(crate) enum Command {
     Gc,
     Purge,
     Free(Box<Expr>),
+    Why(Box<Expr>),
     Mem,
     Help,
     Quit,

@@ -1,9 +1,11 @@
 //! The commands that show and manage memory.
 
-use gpugc::Bytes;
+use gpugc::{Bytes, Gc};
 
 use crate::error::Fallible;
 use crate::eval::Interpreter;
+use crate::value::Env;
+use crate::vector::Vector;
 
 pub(crate) const HELP: &str = "\
 let x = [1, 2, 3]      also iota(n), zeros(n), fill(n, value), i32(x), f32(x), f64(x)
@@ -16,6 +18,7 @@ if a { .. } else { .. }    while a { .. }    for i in 0..n { .. }    and  or  no
 :gc       collect cycles, compact, and give memory back to the driver
 :purge    give dead blocks back to the driver
 :free x   free the device memory of the array x now
+:why x    show what keeps the array x alive
 :mem      show the memory in use
 :help     show this
 :quit     leave, as Ctrl-D does";
@@ -31,6 +34,12 @@ pub(crate) fn gc(vm: &Interpreter) -> Fallible<String> {
 
 pub(crate) fn purge(vm: &Interpreter) -> Fallible<String> {
     Ok(format!("returned {}", Bytes(vm.device.rt.purge_nursery()?)))
+}
+
+/// The runtime knows types and fields. Variables' names are keys in a map, which only we can read.
+pub(crate) fn why(vm: &Interpreter, array: &Vector, env: &Gc<Env>) -> String {
+    let names = Env::names_of(env, array).join(", ");
+    format!("{}\nvariables: {names}", vm.device.rt.why(&array.bytes))
 }
 
 pub(crate) fn mem(vm: &Interpreter) -> String {

@@ -261,6 +261,10 @@ impl<'a> Interpreter<'a> {
             Command::Free(variable) => {
                 return self.eval_as(|value| value.array().map(Vector::free), variable, env);
             }
+            Command::Why(variable) => {
+                let array = self.eval_as(|value| value.array().cloned(), variable, env)?;
+                commands::why(self, &array, env)
+            }
             Command::Quit => return Err(Stop::Quit),
         };
         writeln!(self.out, "{report}").at(at)

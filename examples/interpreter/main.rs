@@ -11,6 +11,8 @@ mod element;
 mod error;
 mod eval;
 mod lexer;
+#[path = "../logging.rs"]
+mod logging;
 mod parser;
 mod repl;
 #[cfg(test)]
@@ -48,6 +50,7 @@ struct Options {
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    logging::init();
     let fail = |cause: &dyn std::error::Error| {
         _ = writeln!(io::stderr(), "error: {cause}");
         ExitCode::from(2)

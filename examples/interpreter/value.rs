@@ -4,7 +4,7 @@
 //! function. Only tracing frees such a cycle and the arrays in it. Deriving `Trace` is all that
 //! takes: values on the Rust stack are roots without being registered.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::iter;
 use std::rc::Rc;
 
@@ -94,6 +94,34 @@ impl Env {
 
     pub(crate) fn define(&self, name: &str, value: Value) {
         self.variables.borrow_mut().insert(name.into(), value);
+    }
+
+    /// The variables that share `array`'s storage and that `env` reaches, nearest first. `f.a` is
+    /// the `a` that the function `f` has captured.
+    pub(crate) fn names_of(env: &Gc<Self>, array: &Vector) -> Vec<String> {
+        let (mut names, mut seen) = (Vec::new(), HashSet::new());
+        let mut queue = VecDeque::from([(String::new(), env.clone())]);
+        while let Some((prefix, env)) = queue.pop_front() {
+            if !seen.insert(Gc::as_ptr(&env)) {
+                continue;
+            }
+            // An enclosing scope's variables need no further prefix, so it goes first.
+            env.parent.iter().for_each(|parent| queue.push_front((prefix.clone(), parent.clone())));
+            let variables = env.variables.borrow();
+            let mut variables = Vec::from_iter(variables.iter());
+            variables.sort_by_key(|&(name, _)| name);
+            for (name, value) in variables {
+                match value {
+                    Value::Array(other) if other.bytes.shares_storage(&array.bytes) => {
+                        names.push(format!("{prefix}{name}"));
+                    }
+                    // Only the nearest function is named, or a chain would take quadratic space.
+                    Value::Function(_, env) => queue.push_back((format!("{name}."), env.clone())),
+                    _ => {}
+                }
+            }
+        }
+        names
     }
 
     /// Lends out the innermost variable of that name. `visit` may collect, which takes a borrowed

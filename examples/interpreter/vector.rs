@@ -19,7 +19,7 @@ const MAX_SHOWN: usize = 20;
 pub(crate) struct Vector {
     #[trace(skip)]
     pub(crate) ty: Type,
-    bytes: Array<u8>,
+    pub(crate) bytes: Array<u8>,
 }
 
 impl Vector {

@@ -97,15 +97,17 @@ impl<'a> Parser<'a> {
         Ok(Expr { at, form: Form::Assign(assignment.into()) })
     }
 
+    fn variable(&mut self) -> Result<Box<Expr>> {
+        Ok(Box::new(Expr { at: self.peek().at, form: Form::Name(self.name()?) }))
+    }
+
     fn command(&mut self) -> Result<Command> {
         let at = self.peek().at;
         Ok(match self.name()?.as_str() {
             "gc" => Command::Gc,
             "purge" => Command::Purge,
-            "free" => {
-                let variable = Expr { at: self.peek().at, form: Form::Name(self.name()?) };
-                Command::Free(variable.into())
-            }
+            "free" => Command::Free(self.variable()?),
+            "why" => Command::Why(self.variable()?),
             "mem" => Command::Mem,
             "help" => Command::Help,
             "quit" => Command::Quit,

@@ -1,6 +1,6 @@
 //! What programs do to memory.
 
-use super::{BUDGET, builder, prints, run, script, with_interpreter};
+use super::{BUDGET, builder, piped, prints, run, script, with_interpreter};
 
 const MIB: usize = 1 << 20;
 
@@ -39,6 +39,16 @@ fn commands_release_memory() {
     assert!(out.contains("live 0 B, nursery 1.00 MiB") && out.ends_with("returned 1.00 MiB\n"));
     assert_eq!(rt.stats().live_bytes, 0);
     prints("let a = [1, 2]; a + 1; :free a; a + 1", "i32[2, 3] | i32[2, 3]");
+}
+
+#[test]
+fn why_names_the_path_and_the_variables() {
+    prints(
+        "fn keep(a) { fn() { a } }; let x = iota(4); let view = x[1..]; let f = keep(x); :why x",
+        "held by a root: Env.variables.0.bytes -> array | variables: view, x, f.a",
+    );
+    let (errors, _) = piped(builder(), b"let n = 1\n:why n\n:why m\n");
+    assert!(errors.contains("expected an array") && errors.contains("`m` is not defined"));
 }
 
 #[test]
