@@ -5,6 +5,7 @@ mod events;
 mod failure;
 mod inspect;
 mod log;
+mod page;
 mod replay;
 mod terminal;
 

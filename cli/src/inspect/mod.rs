@@ -11,6 +11,8 @@ use std::path::PathBuf;
 use self::survey::Survey;
 use crate::failure::Failure;
 use crate::log;
+use crate::page::PageFile;
+use crate::replay::{self, Recording};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -19,16 +21,24 @@ pub(crate) struct Options {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// Write a page that charts the log, by replaying it on the simulator with no budget
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 /// Returns the text for standard output.
 pub(crate) fn run(options: &Options) -> Result<String, Failure> {
+    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
+    let mut recording = page.transpose()?.map(|page| Recording::new(Some(page)));
     let mut survey = Survey::default();
     let totals = log::read(&options.log, |event| {
         survey.add(&event);
-        Ok(())
+        recording.as_mut().map_or(Ok(()), |recording| recording.push(event))
     })?;
     let findings = survey.finish(totals);
+    if let Some(recording) = recording {
+        replay::draw(recording, &options.log, &findings.totals)?;
+    }
     if options.json {
         serde_json::to_string_pretty(&findings).map_err(Failure::failed)
     } else {

@@ -1,31 +1,32 @@
-//! `gpugc replay`: reads a log into a [`Script`], since a relative budget needs its peak, then
-//! opens a runtime and plays the script on it.
+//! `gpugc replay`: reads a log into a [`Recording`], since a relative budget needs its peak, then
+//! opens a runtime and plays the recording on it.
 
 mod budget;
+mod chart;
 mod moves;
 mod player;
+mod recording;
 mod report;
 mod script;
 mod setup;
+mod tape;
 mod verify;
 
 use std::env::{self, VarError};
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use gpugc::Backend;
 
 use self::budget::Budget;
-use self::player::Player;
+pub(crate) use self::recording::Recording;
 use self::report::Report;
-use self::script::{MOST_STREAMS, Script};
 pub(crate) use self::setup::SIMULATED_BYTES;
 use crate::failure::Failure;
-use crate::{log, terminal};
-
-/// Steps are decoded this many at a time, outside the timing.
-const BATCH: usize = 256;
+use crate::log::{self, Totals};
+use crate::page::PageFile;
+use crate::terminal;
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Options {
@@ -54,6 +55,9 @@ pub(crate) struct Options {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// Write a page that charts the replay, even if it runs out of memory
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 /// Returns the text for standard output.
@@ -63,26 +67,22 @@ pub(crate) fn run(options: &Options) -> Result<String, Failure> {
         budget: or_environment(options.budget, "GPUGC_BUDGET")?,
         ..options.clone()
     };
-    let mut script = Script::default();
-    let totals = log::read(&options.log, |event| script.push(event))?;
-    if script.shares_streams {
-        terminal::say(&format!("note: the log's streams share {MOST_STREAMS} of the runtime's"));
-    }
+    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
+    let mut recording = Recording::new(page.transpose()?);
+    let totals = log::read(&options.log, |event| recording.push(event))?;
+    let (rt, streams) = (setup::open(options, totals.peak_live_bytes)?, recording.streams());
+    let timings = recording.play(&rt, options, &totals)??;
+    Report::new(options, totals, streams, &rt, timings).render(options.json)
+}
+
+/// Plays a recording only for its page: on the simulator, with no budget.
+pub(crate) fn draw(recording: Recording, log: &Path, totals: &Totals) -> Result<(), Failure> {
+    let options = &Options { log: log.into(), backend: Some(Backend::Sim), ..Options::default() };
     let rt = setup::open(options, totals.peak_live_bytes)?;
-    let mut player = Player::new(&rt, script.streams(), options)?;
-    let progress = terminal::progress("replaying", Some(script.len));
-    let (mut steps, mut batch) = (script.steps(), Vec::with_capacity(BATCH));
-    loop {
-        batch.clear();
-        batch.extend(steps.by_ref().take(BATCH));
-        if batch.is_empty() {
-            break;
-        }
-        player.play(&batch)?;
-        progress.inc(batch.len() as u64);
+    if let Err(failure) = recording.play(&rt, options, totals)? {
+        terminal::say(&format!("warning: the page ends early: {}", failure.message));
     }
-    let timings = player.finish()?;
-    Report::new(options, totals, script.streams(), &rt, timings).render(options.json)
+    Ok(())
 }
 
 /// The library lets the environment override a program's settings. Here a flag comes first.

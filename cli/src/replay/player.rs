@@ -73,6 +73,10 @@ impl Player {
         Ok(())
     }
 
+    pub(super) fn array(&self, slot: usize) -> Option<&Array<u8>> {
+        Some(&self.blocks.get(slot)?.as_ref()?.array)
+    }
+
     /// Frees what the log did not, waits for the device, and gives the verdict.
     pub(super) fn finish(mut self) -> Result<Timings, Failure> {
         let calls = self.playing.saturating_sub(self.aside);

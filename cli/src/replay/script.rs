@@ -1,18 +1,17 @@
 //! A log's events, kept until they are played.
 //!
-//! Each is a few small numbers, stored seven bits to the byte: about six bytes a row in all.
+//! Each is a few small numbers: about six bytes a row in all.
 
 use std::collections::HashMap;
 use std::iter;
 
+use super::tape::Tape;
 use crate::failure::Failure;
 use crate::log::{Action, Event};
 
 /// A program that makes a stream for each task can log millions, and no log says when one is
 /// destroyed. Past this many they share, which only orders more work than the program did.
 pub(super) const MOST_STREAMS: usize = 256;
-/// Four numbers of up to ten bytes.
-const LONGEST_STEP: usize = 40;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Step {
@@ -25,7 +24,7 @@ pub(super) struct Step {
 
 #[derive(Default)]
 pub(super) struct Script {
-    tape: Vec<u8>,
+    tape: Tape,
     last_line: u64,
     streams: HashMap<u64, usize>,
     pub(super) shares_streams: bool,
@@ -35,17 +34,9 @@ pub(super) struct Script {
 
 impl Script {
     pub(super) fn push(&mut self, event: Event) -> Result<(), Failure> {
-        let reserved = self.tape.try_reserve(LONGEST_STEP);
-        reserved.map_err(|_| Failure::failed("out of host memory for the log's events"))?;
         let stream = self.stream(event.stream);
         let size = if event.action == Action::Allocate { event.bytes + 1 } else { 0 };
-        for mut number in [event.line - self.last_line, event.slot as u64, stream as u64, size] {
-            while number >= 0x80 {
-                self.tape.push(number as u8 | 0x80);
-                number >>= 7;
-            }
-            self.tape.push(number as u8);
-        }
+        self.tape.push(&[event.line - self.last_line, event.slot as u64, stream as u64, size])?;
         self.last_line = event.line;
         self.len += 1;
         Ok(())
@@ -69,18 +60,8 @@ impl Script {
     }
 
     pub(super) fn steps(&self) -> impl Iterator<Item = Step> {
-        let mut tape = self.tape.iter();
-        let mut number = move || {
-            let (mut number, mut shift) = (0, 0);
-            loop {
-                let byte = *tape.next()?;
-                number |= usize::from(byte & 0x7f) << shift;
-                if byte < 0x80 {
-                    return Some(number);
-                }
-                shift += 7;
-            }
-        };
+        let mut tape = self.tape.numbers();
+        let mut number = move || tape.next().map(|number| number as usize);
         let mut line = 0;
         iter::from_fn(move || {
             line += number()? as u64;

@@ -28,6 +28,7 @@ pub(super) fn open(options: &Options, peak: u64) -> Result<Runtime> {
 }
 
 fn builder(backend: Backend, options: &Options) -> Result<Builder> {
+    // Among other things, this keeps `GPUGC_LOG_FILE` from overwriting the log that is read.
     let plain = Runtime::builder().environment(false);
     let mut builder = plain.clone().backend(backend).evict(!options.no_evict);
     if options.immovable {

@@ -66,7 +66,8 @@ fn groups_what_is_never_freed_by_size_and_stream() {
 
 #[test]
 fn tables_stay_short_whatever_the_times() {
-    let clocks: [(fn(u64) -> String, bool); 4] = [
+    type Clock = fn(u64) -> String;
+    let clocks: [(Clock, bool); 4] = [
         (|row| format!("00:00:{:02}.{:02}", row / 100, (row % 100) ^ 3), true),
         (|_| "00:00:01".into(), false),
         (|row| if row < 900 { format!("00:00:01.{row:03}") } else { "noon".into() }, false),
