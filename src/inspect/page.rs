@@ -2,7 +2,7 @@
 //!
 //! The drawings have a fixed height and take the page's width. Their text is placed by percentages
 //! and only their shapes are stretched, so a narrow screen does not shrink the letters. Users' text
-//! reaches the page only through `Text`, and the page's policy forbids scripts and requests besides.
+//! reaches the page only through `Text`, and the page's policy also forbids scripts and requests.
 
 mod chart;
 mod map;

@@ -111,8 +111,8 @@ impl Timeline {
     /// for collections, moves and evictions, a map of the address space at the peak of live bytes,
     /// and the largest holders then.
     ///
-    /// If the samples' times are too bunched to draw, the chart goes by their order instead. The
-    /// title, labels and file names are escaped, and cut if they are very long.
+    /// If the samples' times are too few or too bunched to draw, the chart goes by their order
+    /// instead. The title, labels and file names are escaped, and cut if they are very long.
     pub fn to_html(&self, title: &str) -> String {
         super::page::Page { timeline: self, title }.to_string()
     }

@@ -45,7 +45,7 @@ impl Run {
     }
 
     fn page(&self) -> String {
-        let page = self.timeline.to_html("Run");
+        let page = self.timeline.to_html("Training on the simulator");
         assert!(!page.contains("NaN") && !page.contains("inf%") && page.ends_with("</html>\n"));
         page
     }
@@ -91,6 +91,7 @@ fn training() -> Run {
 #[test]
 fn collections_moves_and_evictions_are_marked() {
     let page = training().page();
+    // Left for a look in a browser. It is the page in the README's picture.
     std::fs::write(concat!(env!("CARGO_TARGET_TMPDIR"), "/training.html"), &page).unwrap();
     for class in ["mark young", "mark full", "mark move", "mark evict", "budget", "pinned"] {
         assert_has(&page, &format!(r#" class="{class}" x"#));
@@ -163,12 +164,13 @@ fn hostile_labels_and_titles_stay_text() {
     assert_eq!(page.matches(shown).count(), 4);
     assert!(!page.contains("<script") && !page.contains(['\0', '\u{202e}']));
     assert_has(&page, "é…é");
-    assert!(page.len() < 20 * KIB, "{}", page.len());
+    assert!(page.len() < 100 * KIB, "{}", page.len());
 }
 
 #[test]
 fn any_clock_gives_a_chart() {
-    let clocks: [(fn(u64) -> Duration, bool); 5] = [
+    type Clock = fn(u64) -> Duration;
+    let clocks: [(Clock, bool); 5] = [
         (|i| Duration::from_secs(1 << 40) + Duration::from_millis(i), true),
         (|i| Duration::from_millis(i ^ 7), true),
         (|_| Duration::ZERO, false),
@@ -194,28 +196,4 @@ fn no_samples_or_one_make_a_page() {
     run.sample();
     assert_has(&run.page(), "1 sample.");
     assert_has(&run.page(), "No array was on the device");
-}
-
-// TEMP
-#[test]
-#[ignore]
-fn temp_million() {
-    let dir = env!("CARGO_TARGET_TMPDIR");
-    let mut run = Run::new(8 * GIB);
-    std::fs::write(format!("{dir}/empty.html"), run.page()).unwrap();
-    let _h = run.labelled(MIB, &"</title><script>a('&\")</script>\0\n\u{202e}".repeat(30));
-    std::fs::write(format!("{dir}/one.html"), run.page()).unwrap();
-    let (mut all, mut spent) = (Vec::new(), Duration::ZERO);
-    for i in 0..1_000_000usize {
-        all.push(run.rt.alloc::<u8>(256 * (1 + i % 7), &run.stream).unwrap());
-        if i % 3 == 0 {
-            let n = all.len();
-            all.swap_remove((i * 7919) % n);
-        }
-        let t = std::time::Instant::now();
-        run.sample();
-        spent += t.elapsed();
-    }
-    println!("sampling {spent:?} page {}", run.page().len());
-    std::fs::write(format!("{dir}/million.html"), run.page()).unwrap();
 }

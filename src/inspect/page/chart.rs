@@ -5,7 +5,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::text::{Count, Counted, scaled};
+use super::text::{Count, Counted, round_size, scaled};
 use super::{key, percent};
 use crate::Bytes;
 use crate::inspect::timeline::Timeline;
@@ -19,6 +19,8 @@ const MARK_ROW: usize = 20;
 const MOST_COLUMNS: usize = 256;
 /// Time is given up as the axis when it resolves this many times less than order does.
 const BUNCHED: usize = 32;
+/// Or with fewer distinct times than this, since the last sample has no width in time.
+const FEWEST_TIMES: usize = 8;
 
 pub(super) struct Chart<'a> {
     timeline: &'a Timeline,
@@ -34,7 +36,7 @@ pub(super) struct Chart<'a> {
 impl<'a> Chart<'a> {
     pub(super) fn new(timeline: &'a Timeline) -> Self {
         let resolved = timeline.by_time.sampled();
-        let timed = resolved > 1 && resolved * BUNCHED >= timeline.by_number.sampled();
+        let timed = resolved >= FEWEST_TIMES && resolved * BUNCHED >= timeline.by_number.sampled();
         let series = if timed { &timeline.by_time } else { &timeline.by_number };
         let reserved = timeline.total.most.reserved;
         let budget = Some(timeline.latest.budget_bytes).filter(|&b| b > 0 && b / 2 <= reserved);
@@ -85,12 +87,12 @@ impl<'a> Chart<'a> {
     fn axes(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for bytes in (0..=self.top).step_by(self.step) {
             let y = self.y(bytes);
-            let label = scaled(bytes as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"]);
+            let label = round_size(bytes);
             writeln!(f, r#"<line class="grid" x2="100%" y1="{y:.1}" y2="{y:.1}"/>"#)?;
             writeln!(f, r#"<text class="left" x="-8" y="{y:.1}">{label}</text>"#)?;
         }
         let step = round_step(self.span() / 8.0);
-        for index in (0..8).take_while(|&index| f64::from(index) * step < self.span()) {
+        for index in (0..8).take_while(|&index| f64::from(index) * step < 0.97 * self.span()) {
             let value = f64::from(index) * step;
             let x = 100.0 * value / self.span();
             let label = if self.timed && index > 0 {
@@ -165,7 +167,10 @@ impl Display for Chart<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "<p>{}.", Counted(self.timeline.samples, "sample"))?;
         if !self.timed && self.timeline.samples > 1 {
-            write!(f, " Their times are too bunched to draw, so they are spaced evenly.")?;
+            write!(
+                f,
+                " Their times are too few or too bunched to draw, so they are spaced evenly."
+            )?;
         }
         writeln!(f, " Where samples are merged, the highest is drawn.</p>\n<ul>")?;
         key(f, "live", "live")?;

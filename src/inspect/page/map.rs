@@ -5,21 +5,21 @@
 
 use std::fmt::{self, Formatter};
 
-use super::text::{Counted, Text};
+use super::text::{Counted, Text, round_size};
 use super::{key, percent};
 use crate::Bytes;
 use crate::inspect::timeline::peak::{Name, Peak, Piece};
 
-const ROWS: usize = 6;
+const MOST_ROWS: usize = 8;
 /// A row's height, and the distance from one to the next, in pixels.
-const HEIGHT: f64 = 20.0;
-const PITCH: usize = 25;
+const HEIGHT: f64 = 16.0;
+const PITCH: usize = 20;
 
 /// The class and the name of each state, in the order of a piece's bytes.
 const STATES: [(&str, &str); 5] = [
-    ("live", "idle"),
-    ("guarded", "guarded"),
-    ("pinned", "pinned"),
+    ("live", "live (idle)"),
+    ("guarded", "live (guarded)"),
+    ("pinned", "live (pinned)"),
     ("nursery", "nursery"),
     ("free", "free"),
 ];
@@ -33,11 +33,12 @@ pub(super) fn draw(f: &mut Formatter<'_>, peak: &Peak) -> fmt::Result {
     if peak.pieces.iter().any(|piece| piece.gap) {
         key(f, "gap", "unmapped addresses left out")?;
     }
-    let height = ROWS * PITCH;
+    let row_bytes = peak.mapped.div_ceil(MOST_ROWS).next_power_of_two();
+    let rows = peak.mapped.div_ceil(row_bytes);
+    let height = rows * PITCH;
     writeln!(f, r#"</ul><svg class="map" height="{height}" aria-label="Address space">"#)?;
-    let row_bytes = peak.mapped.div_ceil(ROWS).max(1);
-    for row in 0..ROWS {
-        let (y, offset) = ((row * PITCH) as f64 + HEIGHT / 2.0, Bytes(row * row_bytes));
+    for row in 0..rows {
+        let (y, offset) = ((row * PITCH) as f64 + HEIGHT / 2.0, round_size(row * row_bytes));
         writeln!(f, r#"<text class="left" x="-8" y="{y}">{offset}</text>"#)?;
     }
     let starts = || {

@@ -58,6 +58,11 @@ impl Display for Counted {
     }
 }
 
+/// A round size, without the zeros that `Bytes` would print.
+pub(super) fn round_size(bytes: usize) -> String {
+    scaled(bytes as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"])
+}
+
 /// A value in the last of `units` that it reaches, each `ratio` times the one before.
 pub(super) fn scaled(mut value: f64, ratio: f64, units: &[&str]) -> String {
     let mut unit = "";
