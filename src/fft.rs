@@ -14,6 +14,7 @@
 //! ```
 
 use std::marker::PhantomData;
+use std::panic::Location;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -279,7 +280,7 @@ impl<F: Scalar> Plan<F> {
         run: impl FnOnce(&RawPlan, &Array<u8>) -> Result<()>,
     ) -> Result<()> {
         let plan = self.raw.guard(stream)?;
-        run(&plan, &Array::allocate(stream.memory(), plan.work_bytes, stream)?)
+        run(&plan, &Array::allocate(stream.memory(), plan.work_bytes, stream, Location::caller())?)
     }
 
     /// # Safety

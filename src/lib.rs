@@ -46,8 +46,8 @@ mod thread;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{
-    ByAddress, Closure, Collection, Depth, Gc, GcCell, Heap, HeapStats, Tracer, Weak, WeakMap,
-    unsize,
+    ByAddress, Closure, Collection, Depth, Gc, GcCell, GraphNode, Heap, HeapStats, Tracer, Weak,
+    WeakMap, unsize,
 };
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};

@@ -32,6 +32,8 @@ pub(crate) fn cleanup_error(error: &crate::Error) {
     event!(WARN, "cleanup/error", error = error.to_string());
 }
 
+#[cold]
+#[inline(never)]
 pub(crate) fn emit(event: impl FnOnce() + 'static) {
     if LOCKS.with(Cell::get) == 0 {
         return contained(event);

@@ -44,8 +44,8 @@ pub(crate) use self::recorder::Recorder;
 pub use self::simulate::SimLaunch;
 pub use self::staging::{Staging, Ticket};
 pub(crate) use self::state::{Holder, HostCopy, State};
-use self::storage::Handle;
 pub(crate) use self::storage::Storage;
+use self::storage::{Handle, Source};
 pub use self::stream::Stream;
 pub(crate) use self::stream::{NOT_CUDA, Visit};
 pub(crate) use self::supply::{Request, Supply};
@@ -116,17 +116,14 @@ impl<T: Pod> AsRef<[u8]> for AsBytes<T> {
 
 impl<T: Pod> Array<T> {
     #[inline]
-    #[track_caller]
-    pub(crate) fn allocate(memory: &Arc<Memory>, len: usize, stream: &Stream) -> Result<Self> {
-        let bytes = byte_len::<T>(len)?;
-        let lane = stream.lane(memory)?;
-        if bytes == 0 {
-            return Ok(Self::new(Handle::empty(memory), len));
-        }
-        let failed = |_: &Error| memory.record(|log, driver| log.failed(bytes, lane.id(), driver));
-        let handle = Handle::allocate(bytes, &lane).inspect_err(failed)?;
-        memory.record(|log, driver| log.allocated(handle.index, bytes, lane.id(), driver));
-        Ok(Self::new(handle, len))
+    pub(crate) fn allocate(
+        memory: &Arc<Memory>,
+        len: usize,
+        stream: &Stream,
+        source: Source,
+    ) -> Result<Self> {
+        let handle = Handle::allocate(memory, byte_len::<T>(len)?, stream)?;
+        Ok(Self::new(handle, len, source))
     }
 
     #[track_caller]
@@ -136,13 +133,12 @@ impl<T: Pod> Array<T> {
     {
         let len = data.len();
         byte_len::<T>(len)?;
-        Ok(Self::new(Handle::on_host(memory, Box::new(AsBytes(data))), len))
+        Ok(Self::new(Handle::on_host(memory, Box::new(AsBytes(data))), len, Location::caller()))
     }
 
     #[inline]
-    #[track_caller]
-    fn new(handle: Handle, len: usize) -> Self {
-        handle.set_source(Location::caller());
+    fn new(handle: Handle, len: usize, source: Source) -> Self {
+        handle.set_source(source);
         Self { handle, start: 0, len, whole: true, element: PhantomData }
     }
 

@@ -191,6 +191,8 @@ impl State {
         self.contents = Contents::Blank;
         (self.unloaded, self.unwanted) = (false, false);
         self.generation += 1;
-        (self.watchers, self.label) = (None, None);
+        if self.watchers.is_some() || self.label.is_some() {
+            (self.watchers, self.label) = (None, None);
+        }
     }
 }

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::memory::{Dead, Memory};
 use super::state::{Contents, HostCopy, State};
-use super::stream::OpenLane;
+use super::stream::{OpenLane, Stream};
 use super::supply::{Patience, Request};
 use crate::error::Result;
 use crate::log::event;
@@ -23,6 +23,8 @@ use crate::nursery::Offer;
 use crate::order::{Lane, Stamp};
 use crate::space::{ALIGNMENT, Owner};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard};
+
+pub(super) type Source = &'static Location<'static>;
 
 /// Aligned so that two threads' arrays share no cache line.
 #[repr(align(64))]
@@ -72,11 +74,11 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn set_source(&self, source: &'static Location<'static>) {
+    pub(super) fn set_source(&self, source: Source) {
         self.source.store(ptr::from_ref(source).cast_mut(), Relaxed);
     }
 
-    pub(super) fn source(&self) -> Option<&'static Location<'static>> {
+    pub(super) fn source(&self) -> Option<Source> {
         // SAFETY: it is null, or was a static reference.
         unsafe { self.source.load(Relaxed).as_ref() }
     }
@@ -146,17 +148,24 @@ pub(super) enum Remains {
 pub(crate) struct Handle(ManuallyDrop<Arc<Storage>>);
 
 impl Handle {
-    /// An array with a block for `bytes`, which is not zero.
+    /// An array with a block for `bytes`, unless that is zero.
     #[inline]
-    pub(super) fn allocate(bytes: usize, lane: &OpenLane) -> Result<Self> {
-        let len = bytes.next_multiple_of(ALIGNMENT);
-        match lane.memory.nurseries.take(lane.id(), len, true) {
+    pub(super) fn allocate(memory: &Arc<Memory>, bytes: usize, stream: &Stream) -> Result<Self> {
+        let (lane, len) = (stream.lane(memory)?, bytes.next_multiple_of(ALIGNMENT));
+        if bytes == 0 {
+            return Ok(Self::first(Storage::new(memory)));
+        }
+        let handle = match memory.nurseries.take(lane.id(), len, true) {
             Offer::Block(Dead::Whole(storage)) => {
                 event!(TRACE, "malloc/nursery", bytes = len);
-                Ok(Self::first(storage))
+                Self::first(storage)
             }
-            offer => Self::allocate_slowly(len, lane, offer),
-        }
+            offer => Self::allocate_slowly(len, &lane, offer).inspect_err(|_| {
+                memory.record(|log, driver| log.failed(bytes, lane.id(), driver))
+            })?,
+        };
+        memory.record(|log, driver| log.allocated(handle.index, bytes, lane.id(), driver));
+        Ok(handle)
     }
 
     fn allocate_slowly(
@@ -198,11 +207,6 @@ impl Handle {
         (state.host, state.contents) = (Some(HostCopy::Original(data)), Contents::Set);
         drop(state);
         Self::first(storage)
-    }
-
-    /// An array that never has a block.
-    pub(super) fn empty(memory: &Arc<Memory>) -> Self {
-        Self::first(Storage::new(memory))
     }
 
     #[inline]

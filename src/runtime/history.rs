@@ -41,6 +41,7 @@ impl Runtime {
         }
     }
 
+    #[cold]
     pub(super) fn sampled<R>(&self, call: impl FnOnce() -> R) -> R {
         self.sample();
         let result = call();

@@ -7,6 +7,7 @@ mod history;
 mod stats;
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -104,10 +105,11 @@ impl Runtime {
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {
         self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
-        self.sample();
-        let array = Array::allocate(self.memory(), len, stream);
-        self.sample();
-        array
+        let source = Location::caller();
+        if self.history.is_some() {
+            return self.sampled(|| Array::allocate(self.memory(), len, stream, source));
+        }
+        Array::allocate(self.memory(), len, stream, source)
     }
 
     /// As [`alloc`](Self::alloc), with every byte set to zero on `stream`.
