@@ -83,8 +83,10 @@ fn byte_len<T>(len: usize) -> Result<usize> {
     if align_of::<T>() > ALIGNMENT {
         return Err(bad_element::<T>("its alignment is above 256"));
     }
-    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
-    bytes.ok_or(Error::SizeOverflow { len, element_size: size_of::<T>() })
+    match len.checked_mul(size_of::<T>()) {
+        Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
+        _ => Err(Error::SizeOverflow { len, element_size: size_of::<T>() }),
+    }
 }
 
 /// How many elements there are in `bytes`, which begin at the offset or address `start`.

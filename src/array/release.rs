@@ -6,7 +6,7 @@ use super::Array;
 use super::hold::{Granted, obtain};
 use super::state::{Contents, HostCopy};
 use super::stream::Stream;
-use super::supply::{Patience, Request};
+use super::supply::Request;
 use crate::error::{Error, Result};
 
 impl<T: Pod> Array<T> {
@@ -63,15 +63,9 @@ impl<T: Pod> Array<T> {
             }
             let len = state.capacity;
             drop(state);
-            let mut request = Request {
-                len,
-                lane: lane.id(),
-                owner: storage.index,
-                for_guard: false,
-                patience: &mut Patience::new(memory),
-                let_go: &mut || (),
-            };
-            granted.block = Some(obtain(&lane, &mut request)?);
+            let obtained =
+                Request::unguarded(len, &lane, storage.index, |request| obtain(&lane, request));
+            granted.block = Some(obtained?);
         }
     }
 

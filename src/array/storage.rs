@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::memory::{Dead, Memory};
 use super::state::{Contents, HostCopy, State};
 use super::stream::{OpenLane, Stream};
-use super::supply::{Patience, Request};
+use super::supply::Request;
 use crate::error::Result;
 use crate::log::event;
 use crate::nursery::Offer;
@@ -183,14 +183,9 @@ impl Handle {
         let storage = spare.unwrap_or_else(|| Storage::new(memory));
         let fenced = match bare.and_then(|bare| memory.pool().reassign(bare, storage.index)) {
             Some(fenced) => fenced,
-            None => lane.supply.obtain(&mut Request {
-                len,
-                lane: lane.id(),
-                owner: storage.index,
-                for_guard: false,
-                patience: &mut Patience::new(memory),
-                let_go: &mut || (),
-            })?,
+            None => {
+                Request::unguarded(len, lane, storage.index, |request| lane.supply.obtain(request))?
+            }
         };
         let mut state = storage.lock();
         state.set_block(fenced);

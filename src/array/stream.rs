@@ -116,7 +116,7 @@ impl Stream {
     }
 
     /// This thread's lane, if the stream is of this runtime and the runtime is usable.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lane(&self, memory: &Arc<Memory>) -> Result<ThreadLane<'_>> {
         if !Arc::ptr_eq(memory, self.memory()) {
             return Err(Error::Foreign("stream"));
@@ -131,6 +131,7 @@ impl Stream {
     }
 }
 
+#[cold]
 fn per_thread_lane(
     memory: &Arc<Memory>,
     supply: &Arc<dyn Supply>,

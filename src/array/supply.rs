@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::memory::Memory;
+use super::stream::OpenLane;
 use super::turnstile::{Turn, Turnstile};
 use crate::error::Result;
 use crate::order::Lane;
@@ -24,6 +25,19 @@ pub(crate) struct Request<'a, 'm> {
     pub(crate) patience: &'a mut Patience<'m>,
     /// Ends the guards that the same call has taken so far, so that it does not wait holding them.
     pub(crate) let_go: &'a mut dyn FnMut(),
+}
+
+impl Request<'_, '_> {
+    /// Runs `obtain` on a request for a block that no guard will hold.
+    pub(super) fn unguarded<R>(
+        len: usize,
+        lane: &OpenLane,
+        owner: Owner,
+        obtain: impl FnOnce(&mut Request) -> R,
+    ) -> R {
+        let (patience, let_go) = (&mut Patience::new(&lane.memory), &mut || ());
+        obtain(&mut Request { len, lane: lane.id(), owner, for_guard: false, patience, let_go })
+    }
 }
 
 /// How long one public call has waited, and its place in the queue.

@@ -65,10 +65,12 @@ impl Driver {
     /// Fails if the runtime can no longer be used.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        if self.forked() {
-            return Err(Error::Forked);
-        }
-        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+        if self.forked() || self.fault.get().is_some() { Err(self.why_unusable()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Error {
+        self.fault.get().filter(|_| !self.forked()).map_or(Error::Forked, Error::clone)
     }
 
     pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {

@@ -186,7 +186,7 @@ impl Builder {
     }
 
     /// Keeps a [`Timeline`](crate::Timeline), for [`Runtime::timeline`]. It slows each allocation
-    /// by about a microsecond.
+    /// by about a microsecond, and by more while the number of live arrays grows.
     pub fn timeline(self, keep_one: bool) -> Self {
         Self { timeline: keep_one, ..self }
     }

@@ -146,7 +146,8 @@ fn a_drop_that_a_collection_runs_may_allocate_free_or_panic(backend: Backend) {
     let rig = Rig::new(backend, |builder| builder.budget(8 * MIB).evict(false));
     let (stream, heap, ran) = (rig.stream(), Heap::new(), Rc::new(Cell::new(0)));
     let _attached = rig.rt.attach(&heap);
-    let actions: [fn(&Rig, &Stream, &Heap, &Array<u32>); 4] = [
+    type Action = fn(&Rig, &Stream, &Heap, &Array<u32>);
+    let actions: [Action; 4] = [
         |rig, stream, heap, _| drop(tie(heap, rig.filled(64, 1, stream).unwrap())),
         |rig, stream, _, _| assert!(rig.rt.alloc::<u32>(mib(8), stream).is_err()),
         |rig, _, heap, array| {

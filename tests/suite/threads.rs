@@ -83,7 +83,8 @@ fn a_thread_that_reaches_no_safe_point_cannot_hang_the_allocator(backend: Backen
                 let heap = Heap::new();
                 let _attached = rig.rt.attach(&heap);
                 tie(&heap, rig.filled(mib(4), 1, &stream).unwrap());
-                (barrier.wait(), barrier.wait());
+                barrier.wait();
+                barrier.wait();
             };
             thread::Builder::new().name("sleeper".into()).spawn_scoped(scope, sleep).unwrap();
             barrier.wait();
