@@ -185,6 +185,8 @@ pub struct OutOfMemory {
     pub eviction_stopped: Option<String>,
     /// The threads that were asked to collect a heap and reached no safe point.
     pub silent_threads: Vec<String>,
+    /// The request would not fit even with every idle array gone.
+    pub(crate) held_too_much: bool,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -242,7 +244,7 @@ impl OutOfMemory {
         };
         // Idle arrays are in the way only if the request would fit without them.
         let held = self.guarded_here + self.guarded_elsewhere + self.pinned + self.resources;
-        let in_the_way = held.saturating_add(self.requested) <= self.budget;
+        let in_the_way = !self.held_too_much && held.saturating_add(self.requested) <= self.budget;
         let remedies = [
             (0, "a larger budget"),
             (self.guarded_here, "holding fewer guards at once, or a larger budget"),

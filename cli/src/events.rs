@@ -17,7 +17,10 @@ pub(crate) fn print_if_asked() {
     }
     match EnvFilter::builder().parse(wanted.trim()) {
         Ok(filter) => {
-            let printer = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+            let printer = tracing_subscriber::fmt()
+                .with_env_filter(filter)
+                .with_ansi(false)
+                .with_writer(io::stderr);
             // Reporting a closed pipe on that same pipe would panic.
             let installed = printer.log_internal_errors(false).try_init();
             PRINTED.store(installed.is_ok(), Ordering::Relaxed);

@@ -143,11 +143,17 @@ impl Recorder {
     }
 
     fn field(&mut self) -> Rc<str> {
-        if let Some(name) = self.joined.get(&self.fields) {
+        // Naming every level of a long chain of boxes would take quadratic time.
+        const LEVELS_NAMED: usize = 16;
+        let fields = &self.fields[..self.fields.len().min(LEVELS_NAMED + 1)];
+        if let Some(name) = self.joined.get(fields) {
             return Rc::clone(name);
         }
-        let name = Rc::from(self.fields.join("."));
-        self.joined.insert(self.fields.clone(), Rc::clone(&name));
+        let name = match fields.split_at_checked(LEVELS_NAMED) {
+            Some((named, [_])) => Rc::from(named.join(".") + "…"),
+            _ => Rc::from(fields.join(".")),
+        };
+        self.joined.insert(fields.to_vec(), Rc::clone(&name));
         name
     }
 }

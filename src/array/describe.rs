@@ -26,7 +26,6 @@ impl Storage {
     }
 
     pub(crate) fn describe(&self, state: &State) -> ArrayInfo {
-        let is_guard = |holder| matches!(holder, Holder::Guard(_));
         let source = self.source().map(|source| format!("{}:{}", source.file(), source.line()));
         ArrayInfo {
             bytes: state.capacity,
@@ -34,8 +33,8 @@ impl Storage {
             source: source.unwrap_or_default(),
             resident: state.block.is_some(),
             handles: self.handles(),
-            guarded: state.claims.iter().any(|claim| is_guard(claim.holder)),
-            pinned: state.claims.iter().any(|claim| !is_guard(claim.holder)),
+            guarded: state.claims.iter().any(|claim| matches!(claim.holder, Holder::Guard(_))),
+            pinned: state.is_pinned(),
         }
     }
 }
@@ -73,7 +72,7 @@ impl Memory {
     /// What the device has in use besides the runtime's pages. `None` on the host back end.
     pub(crate) fn foreign_bytes(&self) -> Option<usize> {
         let (driver, pool) = (self.driver(), self.pool());
-        let total = driver.info().memory?;
+        let total = driver.info().memory.filter(|_| driver.check().is_ok())?;
         let free = driver.in_cleanup(driver.call(|device| device.free_memory()))?;
         Some(total.saturating_sub(free).saturating_sub(pool.pages.reserved()))
     }

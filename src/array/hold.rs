@@ -77,7 +77,8 @@ impl Hold {
             if conflicts(&state, want) {
                 return Err(Error::Conflict);
             }
-            if state.block.is_none() {
+            let loading = state.block.is_none();
+            if loading {
                 let Some(fenced) = granted.block.take() else {
                     let len = state.capacity;
                     drop(state);
@@ -97,7 +98,7 @@ impl Hold {
             }
             // A capture cannot wait for outside work: its graph does, at each launch.
             let ordered = if capturing { Ok(()) } else { order_after(&state, want, lane) };
-            ordered.inspect_err(|_| state.settle(memory))?;
+            ordered.inspect_err(|_| state.settle(storage.index, memory))?;
             let holder = match want.purpose {
                 Purpose::Pin => Holder::Pin,
                 _ => Holder::Guard(thread::id()),
@@ -108,6 +109,9 @@ impl Hold {
                 lane.footprint.lock().add(want, || {
                     Self::claim(&mut storage.lock(), want, Holder::Graph, lane.name, false)
                 });
+            }
+            if loading {
+                memory.announce_load();
             }
             return Ok(hold);
         }
@@ -169,7 +173,7 @@ impl Drop for Hold {
             state.home = stamp.lane();
         }
         match self.storage.check_death(&mut state) {
-            None => state.settle(memory),
+            None => state.settle(self.storage.index, memory),
             Some(remains) => {
                 drop(state);
                 Arc::clone(&self.storage).bury(remains);
@@ -184,9 +188,12 @@ pub(super) fn obtain(lane: &OpenLane, request: &mut Request) -> Result<Fenced> {
         Offer::Block(dead) => lane.memory.pool().reassign(dead, request.owner),
         _ => None,
     };
-    let fenced = reused.map_or_else(|| lane.supply.obtain(request), Ok)?;
-    lane.memory.record(|log, driver| log.allocated(request.owner, request.len, lane.id(), driver));
-    Ok(fenced)
+    let obtained = reused.map_or_else(|| lane.supply.obtain(request), Ok);
+    lane.memory.record(|log, driver| match obtained {
+        Ok(_) => log.allocated(request.owner, request.len, lane.id(), driver),
+        Err(_) => log.failed(request.len, lane.id(), driver),
+    });
+    obtained
 }
 
 /// A block that goes back if it turns out not to be needed.

@@ -3,8 +3,8 @@
 //! Locks are taken in this order: the pool, one array, one nursery, then any of the rest, which
 //! lead to no others but the clocks'.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use super::pool::Pool;
 use super::recorder::Recorder;
@@ -48,6 +48,8 @@ pub(crate) struct Memory {
     pub(crate) spills: PinnedPool,
     pub(crate) turnstile: Turnstile,
     pub(crate) traffic: Traffic,
+    /// Called, with no lock held, when an array has been brought to the device.
+    pub(crate) on_load: OnceLock<Box<dyn Fn() + Send + Sync>>,
     recorder: Option<Box<Recorder>>,
     pool: Mutex<Pool>,
 }
@@ -91,6 +93,7 @@ impl Memory {
             spills: PinnedPool::new(spill_limit),
             turnstile: Turnstile::new(),
             traffic: Traffic::default(),
+            on_load: OnceLock::new(),
             recorder: recorder.map(Box::new),
             pool: Mutex::new(Pool::new(Pages::new(limits))),
         }))
@@ -99,6 +102,10 @@ impl Memory {
     #[inline]
     pub(crate) fn driver(&self) -> &Driver {
         &self.order.driver
+    }
+
+    pub(super) fn announce_load(&self) {
+        self.on_load.get().inspect(|listener| listener());
     }
 
     /// Runs `write` if there is an allocation log.

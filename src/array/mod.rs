@@ -40,7 +40,7 @@ use self::hold::{Access, Purpose, Want};
 pub(crate) use self::memory::Memory;
 pub use self::pin::Pin;
 pub(crate) use self::pool::Pool;
-pub(crate) use self::recorder::Recorder;
+pub(crate) use self::recorder::{Recorder, numbered};
 pub use self::simulate::SimLaunch;
 pub use self::staging::{Staging, Ticket};
 pub(crate) use self::state::{Holder, HostCopy, State};

@@ -4,9 +4,11 @@
 //! when it dies, whatever moves and evictions come between. So its "pointer" is only a name. Each
 //! row is written at once, since the log of a program that crashed is the one most wanted.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -29,9 +31,36 @@ struct Log {
     live: FxHashMap<Owner, (usize, Lane)>,
 }
 
+/// `log.csv` for zero, then `log.1.csv` and so on.
+pub(crate) fn numbered(path: &Path, number: usize) -> PathBuf {
+    let mut extension = match number {
+        0 => return path.into(),
+        _ => OsString::from(number.to_string()),
+    };
+    if let Some(own) = path.extension() {
+        extension.extend([".".as_ref(), own]);
+    }
+    path.with_extension(extension)
+}
+
+/// Opens and empties a file, unless another runtime, perhaps of another process, is writing it.
+fn open_alone(path: &Path) -> io::Result<Option<File>> {
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    if file.metadata()?.is_file() {
+        // SAFETY: the descriptor is open.
+        let refused = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0;
+        if refused && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
+            return Ok(None);
+        }
+        file.set_len(0)?;
+    }
+    Ok(Some(file))
+}
+
 impl Recorder {
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        let file = File::create(path);
+        let opened = (0..).find_map(|number| open_alone(&numbered(path, number)).transpose());
+        let file = opened.unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()));
         let file =
             file.map_err(|error| Error::bad_setting("log_file", format!("{path:?}: {error}")))?;
         Ok(Self {

@@ -33,9 +33,8 @@ impl<T: Pod> Array<T> {
             state.contents = Contents::Freed;
             state.drop_host_copy(memory);
         }
-        memory.record(|recorder, driver| recorder.freed(self.handle.index, driver));
-        state.unwanted = state.block.is_some();
-        state.settle(memory);
+        state.unwanted = true;
+        state.settle(self.handle.index, memory);
     }
 
     /// Whether the array has a block on the device at this moment.
@@ -59,7 +58,10 @@ impl<T: Pod> Array<T> {
                 return Ok(());
             }
             if let Some(fenced) = granted.block.take() {
-                return state.load(fenced, None, memory);
+                state.load(fenced, None, memory)?;
+                drop(state);
+                memory.announce_load();
+                return Ok(());
             }
             let len = state.capacity;
             drop(state);

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::memory::Memory;
 use super::stream::LaneRef;
 use crate::order::{Fences, Lane, Stamp};
-use crate::space::{Block, Fenced};
+use crate::space::{Block, Fenced, Owner};
 use crate::thread::ThreadId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -141,6 +141,11 @@ impl State {
         }
     }
 
+    /// Whether a pin or a graph holds it.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.claims.iter().any(|claim| !matches!(claim.holder, Holder::Guard(_)))
+    }
+
     /// Whatever comes first on the block inherits its fences.
     pub(super) fn set_block(&mut self, Fenced { block, fences }: Fenced) {
         self.capacity = block.len;
@@ -174,12 +179,14 @@ impl State {
 
     /// Gives up a block that is unwanted or holds nothing, once no claim is left.
     #[inline]
-    pub(super) fn settle(&mut self, memory: &Memory) {
-        if (self.unwanted || self.unloaded)
-            && self.claims.is_empty()
-            && let Some(fenced) = self.take_block()
-        {
-            memory.give_up(fenced, Some(self.home));
+    pub(super) fn settle(&mut self, owner: Owner, memory: &Memory) {
+        if (self.unwanted || self.unloaded) && self.claims.is_empty() {
+            if self.unwanted {
+                memory.record(|recorder, driver| recorder.freed(owner, driver));
+            }
+            if let Some(fenced) = self.take_block() {
+                memory.give_up(fenced, Some(self.home));
+            }
         }
     }
 

@@ -1,10 +1,10 @@
 //! The whole account of a runtime's memory, and its likely causes in order of size.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::retainers::{Root, survey};
-use crate::array::Holder;
 use crate::info::{ArrayInfo, ResourceInfo};
 use crate::runtime::{Runtime, Stats};
 use crate::size::Bytes;
@@ -30,6 +30,8 @@ pub struct Report {
     pub garbage_bytes: usize,
     /// The arrays that those are.
     pub garbage_arrays: usize,
+    /// This thread's heaps that were collecting or barred from it, and so could not be read.
+    pub unread_heaps: usize,
     /// What the device has in use that is not the runtime's: the driver's, libraries' and other
     /// processes'. `None` on the host back end.
     pub foreign_bytes: Option<usize>,
@@ -65,7 +67,7 @@ pub struct Cause {
 pub enum CauseKind {
     /// Arrays that one root of a heap retains, such as a forgotten global.
     Root,
-    /// Other live arrays: held from Rust, by several roots, or by another thread's heap.
+    /// Other live arrays: held from Rust, by pins and graphs, by several roots, or by another thread's heap.
     Handles,
     /// Arrays in cycles that have not been collected yet.
     DeadCycles,
@@ -87,20 +89,17 @@ impl Runtime {
         }
         let mut report =
             Report { device: self.device_name().into(), stats: self.stats(), ..Report::default() };
-        report.largest = memory.largest_arrays(LARGEST_LISTED, |state| {
-            let lasting =
-                state.claims.iter().any(|claim| !matches!(claim.holder, Holder::Guard(_)));
-            match state.block {
-                None => report.off_device_bytes += state.capacity,
-                Some(_) if lasting => report.pinned_bytes += state.capacity,
-                Some(_) if !state.claims.is_empty() => report.guarded_bytes += state.capacity,
-                Some(_) => {}
-            }
+        report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block {
+            None => report.off_device_bytes += state.capacity,
+            Some(_) if state.is_pinned() => report.pinned_bytes += state.capacity,
+            Some(_) if !state.claims.is_empty() => report.guarded_bytes += state.capacity,
+            Some(_) => {}
         });
         let survey = survey(self);
         (report.garbage_bytes, report.garbage_arrays) =
             (survey.garbage_bytes, survey.garbage_arrays);
         (report.roots, report.resources) = (survey.roots, self.resources().by_kind());
+        report.unread_heaps = survey.unread_heaps;
         report.foreign_bytes = memory.foreign_bytes();
         report.foreign_growth = growth(self.foreign_at_start(), report.foreign_bytes);
         report.causes = causes(&report);
@@ -115,27 +114,47 @@ pub(super) fn growth(before: Option<usize>, after: Option<usize>) -> Option<isiz
 fn causes(report: &Report) -> Vec<Cause> {
     let cause =
         |kind, bytes, explanation: &str| Cause { kind, bytes, explanation: explanation.into() };
-    let of_root = |root: &Root| {
-        let explanation =
-            format!("only a root of type {} retains it, as in {}", root.type_name, root.path);
-        cause(CauseKind::Root, root.retained_bytes, &explanation)
-    };
-    let in_heaps =
-        report.roots.iter().map(|root| root.retained_bytes).sum::<usize>() + report.garbage_bytes;
-    let mut causes: Vec<_> = report.roots.iter().take(LARGEST_LISTED).map(of_root).collect();
-    causes.extend([
+    // A list of a thousand objects is a thousand roots, and one cause.
+    let mut alike = BTreeMap::<_, (usize, usize)>::new();
+    for Root { type_name, path, retained_bytes, .. } in &report.roots {
+        let (count, bytes) = alike.entry((type_name, path)).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + retained_bytes);
+    }
+    let of_roots = |((type_name, path), (count, bytes))| {
+        let who = if count == 1 { "a root".into() } else { format!("{count} roots") };
         cause(
-            CauseKind::Handles,
-            report.stats.live_bytes.saturating_sub(in_heaps),
-            "live arrays held from Rust, by several roots or by other threads; see the largest, and `why`",
+            CauseKind::Root,
+            bytes,
+            &format!("retained only by {who} of type {type_name}, as in {path}"),
+        )
+    };
+    let mut causes: Vec<_> = alike.into_iter().map(of_roots).collect();
+    causes.sort_by_key(|cause| Reverse(cause.bytes));
+    let in_heaps = causes.iter().map(|cause| cause.bytes).sum::<usize>() + report.garbage_bytes;
+    let rest = causes.drain(LARGEST_LISTED.min(causes.len())..).map(|cause| cause.bytes).sum();
+    causes.push(cause(CauseKind::Root, rest, "retained by roots of other types"));
+    let handles = if report.unread_heaps > 0 {
+        "live arrays; a heap that may hold them cannot be read while it cannot collect"
+    } else {
+        "live arrays held from Rust, by pins and graphs, by several roots or by other threads; see the largest, and `why`"
+    };
+    causes.extend([
+        cause(CauseKind::Handles, report.stats.live_bytes.saturating_sub(in_heaps), handles),
+        cause(
+            CauseKind::DeadCycles,
+            report.garbage_bytes,
+            "arrays in dead cycles; pressure or `perform_gc` frees them",
         ),
-        cause(CauseKind::DeadCycles, report.garbage_bytes, "arrays in dead cycles; pressure or `perform_gc` frees them"),
         cause(
             CauseKind::Nursery,
             report.stats.nursery_bytes,
             "the nursery, a cache of dead blocks and no leak; `purge_nursery` gives it back",
         ),
-        cause(CauseKind::Free, report.stats.free_bytes, "free space in the runtime's pages; `perform_gc` gives it back"),
+        cause(
+            CauseKind::Free,
+            report.stats.free_bytes,
+            "free space in the runtime's pages; `perform_gc` gives it back",
+        ),
         cause(
             CauseKind::Foreign,
             report.foreign_growth.unwrap_or(0).max(0) as usize,

@@ -67,6 +67,7 @@ pub(super) struct Survey {
     pub(super) roots: Vec<Root>,
     pub(super) garbage_bytes: usize,
     pub(super) garbage_arrays: usize,
+    pub(super) unread_heaps: usize,
 }
 
 impl Runtime {
@@ -139,6 +140,7 @@ impl fmt::Display for Why {
 /// Shares the resident arrays out among the roots and the garbage. It takes each array's lock.
 pub(super) fn survey(rt: &Runtime) -> Survey {
     let (objects, mut survey) = (Objects::of(rt), Survey::default());
+    survey.unread_heaps = objects.unread_heaps;
     let holdings = objects.holdings();
     if holdings.is_empty() || rt.memory().driver().forked() {
         return survey;
@@ -149,7 +151,7 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
         let state = storage.lock();
         let Some(bytes) = state.block.as_ref().map(|block| block.len) else { continue };
         match (held.owner, held.nearest) {
-            _ if held.handles < storage.handles() => {}
+            _ if held.handles < storage.handles() || state.is_pinned() => {}
             (Owner::Root(root), Some(place)) => {
                 retained.entry(root).or_default().push((bytes, place))
             }

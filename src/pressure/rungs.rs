@@ -130,6 +130,7 @@ impl Ladder {
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         let (mut eviction, mut packed) = (Eviction::default(), false);
+        climb.report.held_too_much = false;
         climb.report.eviction_stopped = (!self.policy.evict).then(|| "eviction is off".into());
         loop {
             if let Some(found) = self.borrow_or_grow(&mut pool, request)? {
@@ -153,6 +154,7 @@ impl Ladder {
                     census.held().max(census.held_pages.saturating_sub(2 * pool.pages.limits.page));
                 let held = if pool.pages.limits.virtual_memory { held } else { census.held() };
                 if held + request.len > capacity {
+                    climb.report.held_too_much = true;
                     climb.report.eviction_stopped = Some("more would not make room".into());
                     return self.explain(&census, &pool, climb).map(|()| None);
                 }

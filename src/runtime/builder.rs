@@ -222,14 +222,16 @@ impl Builder {
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let policy = Policy { evict: !settings.no_eviction, stress: settings.stress, patience };
         let ladder = Arc::new(Ladder::new(memory, policy, idle_trim));
-        Ok(Runtime {
+        let rt = Runtime {
             keeper: Arc::new(Keeper(Arc::clone(&ladder))),
             ladder,
             backend,
             fallback,
             foreign_at_start,
             history,
-        })
+        };
+        rt.sample_loads();
+        Ok(rt)
     }
 
     fn open(&self) -> Result<Opened> {

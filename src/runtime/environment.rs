@@ -1,11 +1,10 @@
 //! Settings from the environment, which override the builder's.
 
 use std::env::{self, VarError};
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::builder::Builder;
+use crate::array::numbered;
 use crate::error::{Error, Result};
 use crate::size;
 
@@ -21,23 +20,12 @@ impl Builder {
             self = self.stress(stress);
         }
         if let Some(path) = env::var_os("GPUGC_LOG_FILE").filter(|path| !path.is_empty()) {
-            self = self.log_file(own_file(path.into()));
+            // A later runtime of this process must not empty an earlier one's finished log.
+            static RUNTIMES: AtomicUsize = AtomicUsize::new(0);
+            self = self.log_file(numbered(path.as_ref(), RUNTIMES.fetch_add(1, Relaxed)));
         }
         Ok(self)
     }
-}
-
-/// The process's first runtime gets `log.csv`, and later ones `log.1.csv` and so on.
-fn own_file(path: PathBuf) -> PathBuf {
-    static RUNTIMES: AtomicUsize = AtomicUsize::new(0);
-    let mut extension = match RUNTIMES.fetch_add(1, Relaxed) {
-        0 => return path,
-        number => OsString::from(number.to_string()),
-    };
-    if let Some(own) = path.extension() {
-        extension.extend([".".as_ref(), own]);
-    }
-    path.with_extension(extension)
 }
 
 /// A variable that is empty counts as unset.

@@ -27,11 +27,31 @@ impl History {
 
 impl Runtime {
     /// The memory's history up to now, if [`Builder::timeline`](crate::Builder::timeline) was set.
-    /// It is sampled around each allocation and each call that gives memory back.
+    /// It is sampled around each allocation, each upload of a whole array, and each call that gives memory back.
     pub fn timeline(&self) -> Option<Timeline> {
         let history = self.history.as_ref().filter(|_| !self.memory().driver().forked())?;
         history.sample(self);
         Some(history.timeline.lock().clone())
+    }
+
+    /// Guards bring arrays to the device without passing through the runtime's handle.
+    pub(super) fn sample_loads(&self) {
+        let Some(history) = self.history.clone() else { return };
+        let (keeper, backend) = (Arc::downgrade(&self.keeper), self.backend);
+        let listener = move || {
+            let Some(keeper) = keeper.upgrade() else { return };
+            let ladder = Arc::clone(&keeper.0);
+            let (fallback, foreign_at_start) = (None, None);
+            history.sample(&Self {
+                ladder,
+                keeper,
+                backend,
+                fallback,
+                foreign_at_start,
+                history: None,
+            });
+        };
+        _ = self.memory().on_load.set(Box::new(listener));
     }
 
     #[inline]

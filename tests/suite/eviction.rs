@@ -133,7 +133,8 @@ fn a_hopeless_request_or_budget_evicts_nothing(backend: Backend) {
         )
     };
     let _pages: Vec<_> = (0..10).map(pin_a_page).collect();
-    assert!(matches!(rig.rt.alloc::<u32>(mib(8), &stream), Err(Error::OutOfMemory(_))));
+    let error = rig.rt.alloc::<u32>(mib(8), &stream).unwrap_err();
+    assert!(error.to_string().contains("Try dropping pins"), "{error}");
     assert!(rig.rt.set_budget(8 * MIB).is_err());
     assert_eq!(rig.rt.stats().evicted_bytes, 0);
 }

@@ -13,6 +13,9 @@ cases! {
     a_forgotten_global_is_named,
     a_dead_cycle_is_named_and_left_alone,
     a_full_nursery_is_named,
+    many_small_roots_are_one_cause_and_a_pin_is_not_theirs,
+    the_timeline_sees_an_array_that_only_a_guard_brought,
+    a_held_block_is_logged_as_freed_when_it_goes_and_logs_are_not_shared,
     the_report_accounts_for_every_byte,
     the_error_has_the_short_form_and_holds_no_array,
     a_leak_check_lists_what_outlived_the_closure,
@@ -68,6 +71,51 @@ fn a_full_nursery_is_named(backend: Backend) {
     let (rig, stream, _bystander) = with_bystander(backend);
     drop([(); 5].map(|()| rig.filled(mib(8), 1, &stream).unwrap()));
     assert_blames(&rig.rt.report(), CauseKind::Nursery, 40 * MIB, "no leak");
+}
+
+fn many_small_roots_are_one_cause_and_a_pin_is_not_theirs(backend: Backend) {
+    let ((rig, stream, _bystander), heap) = (with_bystander(backend), Heap::new());
+    let _attached = rig.rt.attach(&heap);
+    let roots: Vec<_> =
+        (0..31).map(|_| heap.alloc(rig.filled(mib(1), 1, &stream).unwrap())).collect();
+    let _pin = roots[0].pin(&stream).unwrap();
+    drop(rig.filled(mib(8), 1, &stream).unwrap());
+    assert_blames(&rig.rt.report(), CauseKind::Root, 30 * MIB, "30 roots");
+    assert_blames(
+        &heap.without_collection(|| rig.rt.report()),
+        CauseKind::Handles,
+        33 * MIB,
+        "cannot be read",
+    );
+}
+
+fn the_timeline_sees_an_array_that_only_a_guard_brought(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.timeline(true));
+    let stream = rig.stream();
+    let array = rig.rt.array(vec![0u32; mib(3)]).unwrap();
+    array.set_label("uploaded");
+    drop((array.read(&stream).unwrap(), array));
+    let page = rig.rt.timeline().unwrap().to_html("");
+    assert!(page.contains("3.00 MiB") && page.contains("uploaded"));
+    drop(stream);
+    rig.finish();
+}
+
+fn a_held_block_is_logged_as_freed_when_it_goes_and_logs_are_not_shared(backend: Backend) {
+    let folder = tempfile::tempdir().unwrap();
+    let rigs =
+        [(); 2].map(|()| Rig::new(backend, |builder| builder.log_file(folder.path().join("log"))));
+    let rows = || {
+        ["log", "log.1"]
+            .map(|name| fs::read_to_string(folder.path().join(name)).unwrap().lines().count())
+    };
+    let stream = rigs[0].stream();
+    let array = rigs[0].filled(64, 1, &stream).unwrap();
+    let pin = array.pin(&stream).unwrap();
+    array.unsafe_free();
+    assert_eq!(rows(), [2, 1]);
+    drop(pin);
+    assert_eq!(rows(), [3, 1]);
 }
 
 /// Takes 32 MiB behind the runtime's back, for as long as the result lives.
