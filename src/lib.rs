@@ -27,13 +27,13 @@ compile_error!("gpugc needs a 64-bit Unix system");
 mod array;
 mod backend;
 mod error;
-#[cfg(feature = "cufft")]
-pub mod fft;
 mod info;
 pub mod inspect;
+mod interop;
 mod log;
 #[cfg(all(test, gpugc_loom))]
 mod loom_models;
+mod memory;
 mod nursery;
 mod order;
 mod pressure;
@@ -41,9 +41,12 @@ mod resource;
 mod runtime;
 mod size;
 mod space;
+mod stream;
 mod sync;
 mod table;
 mod thread;
+mod trace;
+mod transfer;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{
@@ -53,20 +56,22 @@ pub use gpugc_collector::{
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};
 
-pub use self::array::{
-    Array, CudaRead, CudaWrite, Graph, Launch, Pin, ReadGuard, Reading, Staging, Stream, Ticket,
-    Wants, WeakArray, WriteGuard, Writing,
-};
+pub use self::array::{Array, Pin, ReadGuard, Reading, Wants, WeakArray, WriteGuard, Writing};
 pub use self::error::{Error, OutOfMemory, Result};
 pub use self::info::{ArrayInfo, ResourceInfo};
 pub use self::inspect::{Report, Timeline};
+#[cfg(feature = "cufft")]
+pub use self::interop::fft;
+pub use self::interop::{CudaRead, CudaWrite, Launch};
 pub use self::pressure::{Attached, GcReport, Polled, Pressure, SharedHook};
 pub use self::resource::{Resource, ResourceGuard, ResourceKind};
 pub use self::runtime::{Backend, Builder, Runtime, Stats};
 pub use self::size::Bytes;
+pub use self::stream::{Graph, Stream};
+pub use self::transfer::{Staging, Ticket};
 
 /// The simulator behind [`Backend::Sim`], for testing without a GPU.
 pub mod sim {
-    pub use crate::array::SimLaunch;
     pub use crate::backend::sim::{Call, SimStream, Simulator, SimulatorBuilder, Usage};
+    pub use crate::interop::SimLaunch;
 }

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::Error;
-
 /// A number of bytes that prints as `1.50 GiB` and parses from `2GiB`, `512 MB` or `4096`.
 ///
 /// `KiB`, `MiB`, `GiB`, `TiB` and the bare letters `K`, `M`, `G`, `T` are powers of 1,024;
@@ -31,10 +29,10 @@ impl fmt::Display for Bytes {
 }
 
 impl FromStr for Bytes {
-    type Err = Error;
+    type Err = crate::Error;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text).map(Self).map_err(|cause| Error::bad_setting("size", cause))
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse(text).map(Self).map_err(|cause| crate::Error::bad_setting("size", cause))
     }
 }
 

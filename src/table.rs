@@ -1,8 +1,9 @@
 //! A weak handle to every array, by index.
 //!
 //! Readers take no lock: they pin an epoch and follow two pointers, the directory and its entry.
-//! Writers take a lock among themselves, and leave a replaced directory or entry to crossbeam-epoch.
-//! Only these few words are reclaimed that way, never device memory, since epochs cannot be forced.
+//! Writers take a lock among themselves, and leave a replaced directory or entry to
+//! crossbeam-epoch. Only these few words are reclaimed that way, never device memory, since epochs
+//! cannot be forced.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};

@@ -6,105 +6,30 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
-use smallvec::SmallVec;
 
-use super::hold::{Hold, Want};
-use super::stream::{Stream, ThreadLane};
-use super::supply::Patience;
-use super::turnstile::Turn;
 use crate::backend::os;
 use crate::error::{Error, Result};
-use crate::thread::Commitment;
-
-/// A guard of no particular type. The fields drop in this order.
-pub(super) struct Open<'s> {
-    pub(super) hold: Hold,
-    turn: Option<Box<Turn<'s>>>,
-    _commitment: Commitment,
-    pub(super) lane: ThreadLane<'s>,
-    pub(super) stream: &'s Stream,
-}
-
-pub(super) type Opened<'s> = SmallVec<[Open<'s>; 4]>;
-
-impl<'s> Open<'s> {
-    /// Opens one guard, if nothing has to be loaded, ordered, waited for or committed.
-    #[inline(always)]
-    pub(super) fn at_once(want: &Want, stream: &'s Stream) -> Option<Self> {
-        let lane = stream.one_lane()?;
-        let (hold, lane) = (Hold::at_once(want, lane)?, ThreadLane::Borrowed(lane));
-        Some(Self { hold, turn: None, _commitment: Commitment::new(), lane, stream })
-    }
-
-    /// Opens one guard, and leaves committing it to the caller.
-    pub(super) fn one(want: &Want, stream: &'s Stream) -> Result<Self> {
-        let lane = stream.lane(&want.storage.memory)?;
-        let mut patience = patience(stream);
-        let hold = Hold::open(want, &lane, &mut patience, &mut || ())?;
-        Ok(Self {
-            hold,
-            turn: patience.turn.map(Box::new),
-            _commitment: Commitment::new(),
-            lane,
-            stream,
-        })
-    }
-
-    /// Opens all the guards or none, in the order given, and leaves committing them to the caller.
-    pub(super) fn all(wants: &[Want], stream: &'s Stream) -> Result<Opened<'s>> {
-        let lane = stream.lane(stream.memory())?;
-        if wants.iter().any(|want| !std::sync::Arc::ptr_eq(&want.storage.memory, stream.memory())) {
-            return Err(Error::Foreign("stream"));
-        }
-        let mut patience = patience(stream);
-        let mut slots: SmallVec<[Option<Self>; 4]> = wants.iter().map(|_| None).collect();
-        // Having to wait empties the slots, so go round until all are full at once.
-        while slots.iter().any(Option::is_none) {
-            for (position, want) in wants.iter().enumerate() {
-                if slots[position].is_none() {
-                    let hold =
-                        Hold::open(want, &lane, &mut patience, &mut || slots.fill_with(|| None))?;
-                    let (_commitment, lane) = (Commitment::new(), lane.clone());
-                    slots[position] = Some(Self { hold, turn: None, _commitment, lane, stream });
-                }
-            }
-        }
-        let mut opened: Opened = slots.into_iter().flatten().collect();
-        if let Some(first) = opened.first_mut() {
-            first.turn = patience.turn.map(Box::new);
-        }
-        Ok(opened)
-    }
-}
-
-#[inline]
-fn patience(stream: &Stream) -> Patience<'_> {
-    let mut patience = Patience::new(stream.memory());
-    if stream.memory().turnstile.is_contended() {
-        patience.queue();
-    }
-    patience
-}
+use crate::stream::Open;
 
 /// Keeps an array resident and in place for reading on one stream, behind all earlier writes.
 ///
 /// Queue the work, then drop the guard: that does not wait for the work, and the runtime orders
 /// whatever comes next behind it. A guard that is forgotten leaks its array's block.
 pub struct ReadGuard<'s, T> {
-    pub(super) open: Open<'s>,
+    pub(crate) open: Open<'s>,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<'s, T: Pod> ReadGuard<'s, T> {
     #[inline]
-    pub(super) fn new(mut open: Open<'s>, len: usize) -> Self {
+    pub(crate) fn new(mut open: Open<'s>, len: usize) -> Self {
         open.hold.commit();
         Self::committed(open, len)
     }
 
     #[inline(always)]
-    pub(super) fn committed(open: Open<'s>, len: usize) -> Self {
+    pub(crate) fn committed(open: Open<'s>, len: usize) -> Self {
         Self { open, len, element: PhantomData }
     }
 
@@ -165,7 +90,7 @@ impl<'s, T: Pod> ReadGuard<'s, T> {
 /// assert_eq!(array.read(&stream)?.host()?, [7, 2]);
 /// # Ok::<(), gpugc::Error>(())
 /// ```
-pub struct WriteGuard<'s, T>(pub(super) ReadGuard<'s, T>);
+pub struct WriteGuard<'s, T>(pub(crate) ReadGuard<'s, T>);
 
 impl<T: Pod> WriteGuard<'_, T> {
     /// The elements, on the host back end or the simulator. Completes the stream's work first.

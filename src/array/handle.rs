@@ -5,22 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::at_once;
-use super::memory::{Dead, Memory};
-use super::state::{Contents, HostCopy};
-use super::storage::{Remains, Share, Storage};
-use super::stream::{OpenLane, Stream};
-use super::supply::Request;
 use crate::error::Result;
 use crate::log::event;
+use crate::memory::{Contents, Dead, HostCopy, Memory, Remains, Request, Share, Storage};
 use crate::nursery::Offer;
 use crate::space::{ALIGNMENT, Fit};
+use crate::stream::{OpenLane, Stream};
 
 pub(crate) struct Handle(Share);
 
 impl Handle {
     /// An array with a block for `bytes`, unless that is zero.
     #[inline(always)]
-    pub(super) fn allocate(
+    pub(crate) fn allocate(
         memory: &Arc<Memory>,
         bytes: usize,
         fit: Fit,
@@ -98,7 +95,7 @@ impl Handle {
     }
 
     /// An array with no block yet.
-    pub(super) fn on_host(memory: &Arc<Memory>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
+    pub(crate) fn on_host(memory: &Arc<Memory>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
         let storage = Storage::new(memory);
         let mut state = storage.lock();
         state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
@@ -115,7 +112,7 @@ impl Handle {
     }
 
     /// Another handle, if the array of that generation still has one.
-    pub(super) fn revive(storage: Arc<Storage>, generation: u64) -> Option<Self> {
+    pub(crate) fn revive(storage: Arc<Storage>, generation: u64) -> Option<Self> {
         let state = storage.lock();
         if state.generation != generation || storage.handles() == 0 {
             return None;

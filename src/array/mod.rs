@@ -1,28 +1,11 @@
 //! Arrays: typed handles, views, and the guards through which their data is reached.
 
 mod at_once;
-mod claims;
-mod cuda;
-mod describe;
-mod graph;
 mod guard;
+mod guard_set;
 mod handle;
-mod hold;
-mod memory;
 mod pin;
-mod pool;
-mod recorder;
 mod release;
-mod residency;
-mod simulate;
-mod staging;
-mod state;
-mod storage;
-mod stream;
-mod supply;
-mod together;
-mod transfer;
-mod turnstile;
 mod weak;
 
 use std::any::type_name;
@@ -35,29 +18,15 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use gpugc_collector::{Trace, Tracer};
 
-pub(crate) use self::claims::Holder;
-pub use self::cuda::{CudaRead, CudaWrite, Launch};
-pub use self::graph::Graph;
-use self::guard::Open;
 pub use self::guard::{ReadGuard, WriteGuard};
+pub use self::guard_set::{Reading, Wants, Writing};
 use self::handle::Handle;
-use self::hold::{Access, Purpose, Want};
-pub(crate) use self::memory::Memory;
 pub use self::pin::Pin;
-pub(crate) use self::pool::Pool;
-pub(crate) use self::recorder::{Recorder, numbered};
-pub use self::simulate::SimLaunch;
-pub use self::staging::{Staging, Ticket};
-pub(crate) use self::state::{HostCopy, State};
-use self::storage::Source;
-pub(crate) use self::storage::Storage;
-pub use self::stream::Stream;
-pub(crate) use self::stream::{Adoption, NOT_CUDA, Visit};
-pub(crate) use self::supply::{Request, Supply};
-pub use self::together::{Reading, Wants, Writing};
 pub use self::weak::WeakArray;
 use crate::error::{Error, Result};
+use crate::memory::{Memory, Source, Storage};
 use crate::space::{ALIGNMENT, Fit};
+use crate::stream::{Access, Open, Purpose, Stream, Want};
 
 /// A managed array of plain elements, or a view of one.
 ///
@@ -73,10 +42,10 @@ use crate::space::{ALIGNMENT, Fit};
 /// # Ok::<(), gpugc::Error>(())
 /// ```
 pub struct Array<T> {
-    handle: Handle,
+    pub(crate) handle: Handle,
     /// In bytes.
     start: usize,
-    len: usize,
+    pub(crate) len: usize,
     /// The view covers all of its storage.
     whole: bool,
     element: PhantomData<fn() -> T>,
@@ -84,7 +53,7 @@ pub struct Array<T> {
 
 /// The bytes of `len` elements, if they can be an array.
 #[inline]
-fn byte_len<T>(len: usize) -> Result<usize> {
+pub(crate) fn byte_len<T>(len: usize) -> Result<usize> {
     if align_of::<T>() > ALIGNMENT {
         return Err(bad_element::<T>("its alignment is above 256"));
     }
@@ -95,7 +64,7 @@ fn byte_len<T>(len: usize) -> Result<usize> {
 }
 
 /// How many elements there are in `bytes`, which begin at the offset or address `start`.
-fn elements_in<T>(start: usize, bytes: usize) -> Result<usize> {
+pub(crate) fn elements_in<T>(start: usize, bytes: usize) -> Result<usize> {
     let len = (bytes.checked_div(size_of::<T>()).filter(|len| len * size_of::<T>() == bytes))
         .ok_or_else(|| bad_element::<T>("they are not a whole number of elements"))?;
     byte_len::<T>(len)?;
@@ -109,7 +78,7 @@ fn bad_element<T>(cause: &'static str) -> Error {
     Error::BadElement { element: type_name::<T>(), cause }
 }
 
-fn same_len(from: usize, to: usize) -> Result<()> {
+pub(crate) fn same_len(from: usize, to: usize) -> Result<()> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }
 
@@ -253,7 +222,7 @@ impl<T: Pod> Array<T> {
     }
 
     #[inline]
-    fn want(&self, access: Access) -> Want<'_> {
+    pub(crate) fn want(&self, access: Access) -> Want<'_> {
         let access =
             if access == Access::Overwrite && !self.whole { Access::Write } else { access };
         Want { storage: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
@@ -265,12 +234,19 @@ impl<T: Pod> Array<T> {
     }
 
     #[inline]
-    fn bytes(&self) -> Range<usize> {
+    pub(crate) fn bytes(&self) -> Range<usize> {
         self.start..self.start + self.len * size_of::<T>()
     }
 }
 
 impl<T> Array<T> {
+    /// Names the array, with all its views, in reports.
+    pub fn set_label(&self, label: &str) {
+        if let Some(mut state) = self.handle.lock_unless_forked() {
+            state.notes.get_or_insert_default().label = Some(label.into());
+        }
+    }
+
     pub(crate) fn storage(&self) -> &Arc<Storage> {
         &self.handle
     }

@@ -8,11 +8,9 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Array;
-use super::hold::{Access, Hold, Purpose, Want};
-use super::storage::Storage;
-use super::stream::{OpenLane, Stream};
-use super::supply::Patience;
 use crate::error::Result;
+use crate::memory::{Patience, Storage};
+use crate::stream::{Access, Hold, OpenLane, Purpose, Stream, Want};
 
 /// Keeps an array at one device address, for code that holds on to raw pointers.
 ///

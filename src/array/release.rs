@@ -3,12 +3,10 @@
 use bytemuck::Pod;
 
 use super::Array;
-use super::hold::{Granted, obtain};
-use super::state::{Contents, HostCopy};
-use super::stream::Stream;
-use super::supply::Request;
 use crate::error::{Error, Result};
+use crate::memory::{Contents, HostCopy, Request};
 use crate::space::Fit;
+use crate::stream::{Granted, Stream, obtain};
 
 impl<T: Pod> Array<T> {
     /// Gives the device's copy to the nursery now, though handles remain. Through a view it frees

@@ -9,7 +9,7 @@ use gpugc_collector::{Trace, Tracer};
 
 use super::Array;
 use super::handle::Handle;
-use super::memory::Memory;
+use crate::memory::Memory;
 use crate::space::Owner;
 
 /// Names an array, or a view of one, without keeping it alive. Made by [`Array::downgrade`].

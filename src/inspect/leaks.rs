@@ -7,9 +7,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::report::{growth, section};
-use crate::array::Storage;
 use crate::error::{Error, Result};
 use crate::info::{ArrayInfo, ResourceInfo};
+use crate::memory::Storage;
 use crate::runtime::Runtime;
 use crate::size::Bytes;
 
@@ -30,7 +30,8 @@ pub struct Leaks {
 }
 
 impl Leaks {
-    /// Whether no array or resource outlived the closure, and the device's other memory did not grow.
+    /// Whether no array or resource outlived the closure, and the device's other memory did not
+    /// grow.
     pub fn is_empty(&self) -> bool {
         self.arrays.is_empty()
             && self.resources.is_empty()

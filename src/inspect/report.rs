@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::retainers::{Root, survey};
+use super::retainers::Root;
 use crate::info::{ArrayInfo, ResourceInfo};
 use crate::runtime::{Runtime, Stats};
 use crate::size::Bytes;
@@ -96,7 +96,7 @@ impl Runtime {
             Some(_) if !state.claims.is_empty() => report.guarded_bytes += state.capacity,
             Some(_) => {}
         });
-        let survey = survey(self);
+        let survey = super::retainers::survey(self);
         (report.garbage_bytes, report.garbage_arrays) =
             (survey.garbage_bytes, survey.garbage_arrays);
         (report.roots, report.resources) = (survey.roots, self.resources().by_kind());

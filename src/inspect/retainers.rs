@@ -16,8 +16,9 @@ use std::{fmt, iter, ptr};
 use gpugc_collector::GraphNode;
 use rustc_hash::FxHashMap;
 
-use crate::array::Holder;
-use crate::{Array, Runtime};
+use crate::array::Array;
+use crate::memory::Holder;
+use crate::runtime::Runtime;
 
 /// The objects shown at each end of a long path.
 const PATH_END: usize = 6;

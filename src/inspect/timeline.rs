@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use self::peak::Peak;
 use self::series::{Bucket, Levels, Series};
-use crate::{Runtime, Stats};
+use crate::runtime::{Runtime, Stats};
 
 /// Block visits that need not be earned, so that the map of a short run is exact.
 const FREE_VISITS: u64 = 1 << 16;

@@ -51,9 +51,9 @@ impl<D, S> Nurseries<D, S> {
         drained.extend(std::iter::from_fn(|| blocks.pop_oldest()).take(most));
     }
 
-    /// Visits the next stocked lane, and takes its blocks from the oldest on, while `wanted` accepts
-    /// their last work. Returns the lane and the bytes that stay. The caller holds the lock of the
-    /// space, so no other thread looks at the list while the lane is off it.
+    /// Visits the next stocked lane, and takes its blocks from the oldest on, while `wanted`
+    /// accepts their last work. Returns the lane and the bytes that stay. The caller holds the lock
+    /// of the space, so no other thread looks at the list while the lane is off it.
     pub(crate) fn drain_next(
         &self,
         mut wanted: impl FnMut(Stamp) -> bool,

@@ -6,14 +6,15 @@
 
 mod drain;
 mod lru;
-mod porch;
+mod remote_free;
 
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use self::lru::Lru;
-use self::porch::Porch;
+use self::remote_free::Porch;
+use crate::error::Result;
 use crate::order::{ByLane, Lane, Stamp};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, SilentGuard};
 use crate::thread;

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use rustc_hash::FxHashMap;
 
-use super::{LAST_TRIES, Lane};
+use super::LAST_TRIES;
+use super::stamp::Lane;
 use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex};
@@ -37,14 +38,14 @@ pub(crate) enum Recording {
 }
 
 /// The stream behind a clock.
-pub(crate) enum Source {
+pub(crate) enum StreamSource {
     /// Made by the runtime, which destroys it.
     Owned(RawStream),
     /// The caller's, with whatever keeps it alive.
     Adopted { stream: RawStream, _keep: Keep, thread: ThreadId, events: Recording },
 }
 
-impl Source {
+impl StreamSource {
     pub(super) fn stream(&self) -> RawStream {
         match *self {
             Self::Owned(stream) | Self::Adopted { stream, .. } => stream,
@@ -84,7 +85,7 @@ pub(super) struct Clock {
 
 #[derive(Default)]
 struct Events {
-    source: Option<Source>,
+    source: Option<StreamSource>,
     marks: VecDeque<Mark>,
     spare: Vec<RawEvent>,
     /// Whether stamps may exist that no mark covers.
@@ -122,7 +123,7 @@ impl Clock {
         RawStream(self.stream.load(Relaxed))
     }
 
-    pub(super) fn start(&self, source: Source) {
+    pub(super) fn start(&self, source: StreamSource) {
         self.awaited.lock().clear();
         self.stream.store(source.stream().0, Relaxed);
         let mut events = self.events.lock();
@@ -136,22 +137,22 @@ impl Clock {
         let mut events = self.events.lock();
         let lazy = matches!(
             events.source,
-            Some(Source::Owned(_) | Source::Adopted { events: Recording::Lazy, .. })
+            Some(StreamSource::Owned(_) | StreamSource::Adopted { events: Recording::Lazy, .. })
         );
         if events.exposed || lazy {
             match self.tick_and_record(&mut events, driver) {
                 // The device runs nothing more, so there is nothing to cover.
-                Err(Error::Fault(_)) if !matches!(events.source, Some(Source::Owned(_))) => {}
+                Err(Error::Fault(_)) if !matches!(events.source, Some(StreamSource::Owned(_))) => {}
                 recorded => _ = recorded?,
             }
         }
-        if let Some(Source::Owned(stream)) = events.source {
+        if let Some(StreamSource::Owned(stream)) = events.source {
             driver.call(|device| device.destroy_stream(stream))?;
         }
         let source = events.source.take();
         drop(events);
-        if let Some(adopted @ Source::Adopted { .. }) = source {
-            let_go(adopted, driver);
+        if let Some(adopted @ StreamSource::Adopted { .. }) = source {
+            drop_owner(adopted, driver);
         }
         Ok(())
     }
@@ -229,7 +230,7 @@ impl Clock {
     }
 
     fn record(&self, events: &mut Events, tick: u64, driver: &Driver) -> Result<Option<Mark>> {
-        let Some(stream) = events.source.as_ref().map(Source::stream_for_events) else {
+        let Some(stream) = events.source.as_ref().map(StreamSource::stream_for_events) else {
             // The stream is gone, and its last event follows all that it ever did.
             return Ok(events.marks.back().copied());
         };
@@ -246,8 +247,10 @@ impl Clock {
             }
             let event = events.spare.pop().map_or_else(|| device.create_event(), Ok)?;
             // The owner of a lazy stream may have begun to capture since that look.
-            let lazy =
-                matches!(events.source, Some(Source::Adopted { events: Recording::Lazy, .. }));
+            let lazy = matches!(
+                events.source,
+                Some(StreamSource::Adopted { events: Recording::Lazy, .. })
+            );
             let recorded = device.record(event, stream).and_then(|()| {
                 if lazy && device.is_capturing(stream)? { Err(FOREIGN_CAPTURE) } else { Ok(()) }
             });
@@ -265,17 +268,17 @@ impl Clock {
             driver.release(|device| device.destroy_event(event));
         }
         match source {
-            Some(Source::Owned(stream)) => {
+            Some(StreamSource::Owned(stream)) => {
                 driver.release(|device| device.destroy_stream(stream));
             }
-            Some(adopted) => let_go(adopted, driver),
+            Some(adopted) => drop_owner(adopted, driver),
             None => {}
         }
     }
 }
 
 /// Drops what keeps a caller's stream alive. The caller holds no lock.
-pub(crate) fn let_go(keep: impl Sized, driver: &Driver) {
+pub(crate) fn drop_owner(keep: impl Sized, driver: &Driver) {
     let mut keep = Some(keep);
     let mut drop_it = || driver.contain("dropping a stream's owner", || drop(keep.take()));
     // cudarc's drop switches the thread's context, which leaving a call switches back.

@@ -7,16 +7,18 @@
 //! A lane outlives its stream so that old stamps keep their meaning. Its next stream continues the
 //! same clock, and starts behind the last event of the one before.
 
-mod by_lane;
 mod clock;
+mod per_stream;
 mod stamp;
+mod stream_ref;
 
 use std::collections::VecDeque;
 
-pub(crate) use self::by_lane::ByLane;
 use self::clock::{Clock, Mark};
-pub(crate) use self::clock::{FOREIGN_CAPTURE, Keep, Recording, Source, let_go};
+pub(crate) use self::clock::{FOREIGN_CAPTURE, Keep, Recording, StreamSource, drop_owner};
+pub(crate) use self::per_stream::ByLane;
 pub(crate) use self::stamp::{Fences, Lane, Stamp};
+pub(crate) use self::stream_ref::LaneRef;
 use crate::backend::{Driver, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
@@ -41,11 +43,11 @@ impl Order {
     /// Makes a stream, and gives it a lane.
     pub(crate) fn open_owned(&self) -> Result<Lane> {
         let stream = self.driver.call(|device| device.create_stream())?;
-        self.open(Source::Owned(stream))
+        self.open(StreamSource::Owned(stream))
             .inspect_err(|_| _ = self.driver.release(|device| device.destroy_stream(stream)))
     }
 
-    pub(crate) fn open(&self, source: Source) -> Result<Lane> {
+    pub(crate) fn open(&self, source: StreamSource) -> Result<Lane> {
         let mut closed = self.closed.lock();
         let (crowded, oldest) = (closed.len() > BUSY_LANES_KEPT, closed.pop_front());
         drop(closed);

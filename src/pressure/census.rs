@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::array::{Holder, Memory, State, Storage};
+use crate::memory::{Holder, Memory, State, Storage};
 use crate::space::{Occupant, Pages};
 use crate::thread;
 

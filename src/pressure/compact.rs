@@ -9,9 +9,9 @@ use std::collections::BTreeSet;
 
 use super::Ladder;
 use super::census::{Use, use_of, with_holder};
-use crate::array::Pool;
 use crate::error::{OutOfMemory, Result};
 use crate::log::event;
+use crate::memory::Pool;
 use crate::space::{Cursor, Occupant, SpanId};
 
 /// Choosing a window visits every free span. So with very many, a window makes room for one more
@@ -22,8 +22,8 @@ const SPANS_PER_REQUEST: usize = 512;
 const MOVES_PER_EVICTION: usize = 16;
 
 impl Ladder {
-    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If `thrifty`,
-    /// it only slides, and only where that costs less than evicting `len` would.
+    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If
+    /// `thrifty`, it only slides, and only where that costs less than evicting `len` would.
     pub(super) fn compact(
         &self,
         pool: &mut Pool,

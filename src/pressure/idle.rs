@@ -6,8 +6,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::reclaim::purge;
-use crate::array::Memory;
 use crate::error::{Error, Result};
+use crate::memory::Memory;
 
 pub(crate) struct IdleTrim(Option<(Sender<()>, JoinHandle<()>)>);
 

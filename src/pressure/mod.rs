@@ -1,13 +1,11 @@
 //! What to do when an allocation misses the nursery: the ladder, cheapest rung first.
 
 mod census;
-mod collectors;
+mod collect;
 mod compact;
 mod evict;
-mod hooks;
 mod idle;
 mod libraries;
-mod pacing;
 mod reclaim;
 mod rungs;
 
@@ -17,16 +15,14 @@ use std::time::Duration;
 use gpugc_collector::Depth;
 
 pub(crate) use self::census::with_holder;
-use self::collectors::{Asked, Collectors};
-pub use self::collectors::{Attached, SharedHook};
+use self::collect::{Asked, Collectors, Pacer};
+pub use self::collect::{Attached, Polled, Pressure, SharedHook};
 use self::evict::Victims;
-pub use self::hooks::{Polled, Pressure};
 pub(crate) use self::idle::IdleTrim;
 pub(crate) use self::libraries::Keeper;
-use self::pacing::Pacer;
 pub use self::reclaim::GcReport;
-use crate::array::{Memory, Request, Supply};
 use crate::error::{Error, OutOfMemory, Result};
+use crate::memory::{Memory, Request, Supply};
 use crate::resource::Resources;
 use crate::space::Fenced;
 use crate::sync::{AtomicUsize, Mutex};
@@ -56,7 +52,7 @@ pub(crate) struct Ladder {
 }
 
 /// What one allocation has tried so far.
-struct Climb {
+pub(crate) struct Climb {
     report: OutOfMemory,
     /// The other threads' heaps that were asked for a full collection, once that has happened.
     asked: Option<Asked>,

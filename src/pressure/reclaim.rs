@@ -5,9 +5,9 @@ use gpugc_collector::Depth;
 use super::census::Census;
 use super::evict::Eviction;
 use super::{Climb, Ladder};
-use crate::array::{Memory, Pool};
 use crate::error::{Error, Result};
 use crate::log::event;
+use crate::memory::{Memory, Pool};
 use crate::size::Bytes;
 
 /// What [`Runtime::perform_gc`](crate::Runtime::perform_gc) or

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::array::Memory;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::info::ResourceInfo;
+use crate::memory::Memory;
 use crate::order::{Fences, Poller};
 use crate::space::Charges;
 use crate::sync::{Mutex, sleep};

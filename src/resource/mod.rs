@@ -16,9 +16,9 @@ use gpugc_collector::{Depth, Trace, Tracer};
 pub(crate) use self::dead::Resources;
 use self::dead::{Doomed, Slot};
 pub use self::kind::ResourceKind;
-use crate::array::{Stream, Visit};
 use crate::error::{Error, Result};
 use crate::order::Fences;
+use crate::stream::{Stream, Visit};
 use crate::sync::Mutex;
 
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.

@@ -10,15 +10,16 @@ use cudarc::driver::CudaContext;
 
 use super::Runtime;
 use super::history::History;
-use crate::array::{Memory, Recorder};
 use crate::backend::cuda::CudaDevice;
 use crate::backend::host::HostDevice;
 use crate::backend::sim::Simulator;
 use crate::backend::{Device, DeviceInfo, Driver, os};
 use crate::error::{Error, Result};
+use crate::memory::Memory;
 use crate::pressure::{IdleTrim, Keeper, Ladder, Policy};
 use crate::size::Bytes;
 use crate::space::Limits;
+use crate::trace::Recorder;
 
 /// Mapping costs about the same for any size of page, so larger ones are faster; at this many to
 /// the budget, a partly used one wastes at most 0.2% of it.

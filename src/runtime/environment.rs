@@ -4,9 +4,9 @@ use std::env::{self, VarError};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::builder::Builder;
-use crate::array::numbered;
 use crate::error::{Error, Result};
 use crate::size;
+use crate::trace::numbered;
 
 impl Builder {
     pub(super) fn apply_environment(mut self) -> Result<Self> {

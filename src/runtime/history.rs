@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Runtime;
-use crate::inspect::Timeline;
 use crate::sync::Mutex;
 
 pub(super) struct History {
     start: Instant,
-    timeline: Mutex<Timeline>,
+    timeline: Mutex<crate::inspect::Timeline>,
 }
 
 impl History {
@@ -29,7 +28,7 @@ impl Runtime {
     /// The memory's history up to now, if [`Builder::timeline`](crate::Builder::timeline) was set.
     /// It is sampled around each allocation, each upload of a whole array, and each call that gives
     /// memory back.
-    pub fn timeline(&self) -> Option<Timeline> {
+    pub fn timeline(&self) -> Option<crate::inspect::Timeline> {
         let history = self.history.as_ref().filter(|_| !self.memory().driver().forked())?;
         history.sample(self);
         Some(history.timeline.lock().clone())

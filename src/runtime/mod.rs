@@ -18,12 +18,15 @@ use gpugc_collector::Heap;
 pub use self::builder::{Backend, Builder};
 use self::history::History;
 pub use self::stats::Stats;
-use crate::array::{Array, Memory, NOT_CUDA, Pin, Staging, Stream};
+use crate::array::{Array, Pin};
 use crate::backend::cuda::CudaDevice;
 use crate::error::Result;
+use crate::memory::Memory;
 use crate::pressure::{GcReport, Keeper, Ladder};
 use crate::resource::Resources;
 use crate::space::Fit;
+use crate::stream::{NOT_CUDA, Stream};
+use crate::transfer::Staging;
 
 /// Manages one device's memory. Clones are the same runtime.
 ///

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::Runtime;
-use crate::array::{Adoption, Stream};
 use crate::backend::RawStream;
 use crate::backend::sim::{SimDevice, SimStream};
 use crate::error::{Error, Result};
 use crate::order::Recording;
+use crate::stream::{Adoption, Stream};
 
 /// CUDA's other name for the null stream.
 const CU_STREAM_LEGACY: usize = 1;

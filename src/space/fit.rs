@@ -4,7 +4,7 @@
 //! can be undone later. One that cannot takes the very tightest, keeps off the free span that
 //! memory would grow from for as long as it can, and if it is small has a zone of its own.
 
-use super::bins::bin_of;
+use super::tlsf::bin_of;
 use super::{Kind, NIL, Space, SpanId, Zone};
 use crate::order::Fences;
 

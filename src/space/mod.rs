@@ -5,24 +5,24 @@
 //! lower keeping its id, and a merged span keeps the fences of all its parts. The space only keeps
 //! books: [`Pages`] backs one with device memory, and [`PinnedPool`] with pinned host memory.
 
-mod bins;
 mod charges;
 mod fit;
+mod host_pool;
 mod pages;
-mod pinned;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tlsf;
 
 use std::collections::BTreeMap;
 use std::mem;
 
-use self::bins::Bins;
 pub(crate) use self::charges::Charges;
 pub(crate) use self::fit::Fit;
+pub(crate) use self::host_pool::PinnedPool;
 pub(crate) use self::pages::{Limits, Pages};
-pub(crate) use self::pinned::PinnedPool;
 pub(crate) use self::survey::{Cursor, Occupant};
+use self::tlsf::Bins;
 use crate::backend::{Address, os};
 use crate::order::{Fences, Order};
 

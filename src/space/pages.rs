@@ -7,7 +7,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Charges, Fit, Kind, Space, SpanId, Zone};
+use super::charges::Charges;
+use super::fit::Fit;
+use super::{Kind, Space, SpanId, Zone};
 use crate::backend::{Address, Device};
 use crate::error::{Error, Result};
 use crate::order::{Fences, Order};
@@ -126,7 +128,8 @@ impl Pages {
         Ok((needed <= room && self.map(first, len, room, order)?).then_some(first))
     }
 
-    /// Maps what room is left where a block of `len` would go, to give compaction more to work with.
+    /// Maps what room is left where a block of `len` would go, to give compaction more to work
+    /// with.
     pub(crate) fn map_all_room(&mut self, len: usize, order: &Order) -> Result<()> {
         let room = self.room(order)?;
         if self.limits.virtual_memory
@@ -281,7 +284,8 @@ impl Pages {
         }
     }
 
-    /// Maps the holes in the `len` bytes from `first`, up to `room`. Returns whether all are mapped.
+    /// Maps the holes in the `len` bytes from `first`, up to `room`. Returns whether all are
+    /// mapped.
     fn map(&mut self, first: SpanId, len: usize, mut room: usize, order: &Order) -> Result<bool> {
         let (start, page) = (self.space.address(first), self.limits.page);
         let holes: Vec<_> = self.space.holes.range(start..start + len).map(|(_, &h)| h).collect();

@@ -6,10 +6,11 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::Memory;
 use super::at_once::Plain;
-use super::claims::{Claim, Claims, Holder, Place};
-use super::memory::Memory;
-use crate::order::{Fences, Lane, Stamp};
+use super::borrows::{Claim, Claims, Holder, Place};
+use super::usage::Usage;
+use crate::order::Lane;
 use crate::space::{Block, Fenced, Owner};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,121 +32,36 @@ pub(crate) enum HostCopy {
 /// In this order, so that what an array's birth and death touch comes first.
 #[repr(C)]
 pub(crate) struct State {
-    pub(super) contents: Contents,
+    pub(crate) contents: Contents,
     /// The block was left unloaded for an overwrite that has not been committed.
     pub(crate) unloaded: bool,
     /// The block is to go as soon as no claim is left.
-    pub(super) unwanted: bool,
+    pub(crate) unwanted: bool,
     /// The lane that used it last, whose nursery gets the block.
-    pub(super) home: Lane,
+    pub(crate) home: Lane,
     /// What the short paths have found out. Any other taker of the lock resets it.
-    pub(super) plain_for: Plain,
+    pub(crate) plain_for: Plain,
     /// The length of its block, when it has one.
     pub(crate) capacity: usize,
     pub(crate) block: Option<Block>,
-    pub(super) usage: Usage,
+    pub(crate) usage: Usage,
     /// Tells the array from others that have had this header.
     pub(crate) generation: u64,
     pub(crate) host: Option<HostCopy>,
-    pub(super) notes: Option<Box<Notes>>,
+    pub(crate) notes: Option<Box<Notes>>,
     pub(crate) claims: Claims,
 }
 
 /// What few arrays have.
 #[derive(Default)]
-pub(super) struct Notes {
-    pub(super) label: Option<Box<str>>,
+pub(crate) struct Notes {
+    pub(crate) label: Option<Box<str>>,
     /// Shared with each weak handle, to count them.
-    pub(super) watchers: Arc<()>,
-}
-
-/// The work on a block that later work must follow.
-#[derive(Default)]
-pub(super) struct Usage {
-    pub(super) writes: Fences,
-    pub(super) reads: Fences,
-    /// Some read is known to follow all the writes.
-    reads_cover_writes: bool,
-    /// Counts stamps, so that a claim can tell whether it saw them all.
-    pub(super) stamps: u32,
-}
-
-impl Usage {
-    /// Work that follows all earlier work on the block.
-    #[inline(always)]
-    pub(super) fn supersede(&mut self, stamp: Stamp) {
-        self.reads.clear();
-        self.writes.clear();
-        self.write(stamp);
-    }
-
-    #[inline(always)]
-    pub(super) fn write(&mut self, stamp: Stamp) {
-        self.writes.add(stamp);
-        self.reads_cover_writes = false;
-        self.stamps = self.stamps.wrapping_add(1);
-    }
-
-    #[inline]
-    pub(super) fn read(&mut self, stamp: Stamp, follows_writes: bool) {
-        self.reads.add(stamp);
-        self.reads_cover_writes |= follows_writes;
-        self.stamps = self.stamps.wrapping_add(1);
-    }
-
-    /// Whether new work on the lane is known to follow all of this, which is one stamp of each kind.
-    #[inline(always)]
-    pub(super) fn is_plain_for(&self, lane: Lane) -> bool {
-        let covered = self.reads_cover_writes && self.writes.is_at_most_one();
-        self.reads.is_only(lane) && (covered || self.writes.is_only(lane))
-    }
-
-    /// Notes more work, where the usage is plain for its lane.
-    #[inline(always)]
-    pub(super) fn follow_plainly(&mut self, stamp: Stamp, writes: bool) {
-        debug_assert!(self.is_plain_for(stamp.lane()));
-        if writes {
-            (*self.reads.sole(), *self.writes.sole()) = (Stamp::default(), stamp);
-        } else {
-            *self.reads.sole() = stamp;
-        }
-        self.reads_cover_writes = !writes;
-        self.stamps = self.stamps.wrapping_add(1);
-    }
-
-    /// Collapses a usage that is plain for the lane, and returns that lane's last work.
-    #[inline(always)]
-    pub(super) fn collapse_plainly(&mut self, lane: Lane) -> Stamp {
-        debug_assert!(self.is_plain_for(lane));
-        let mut last = mem::take(self.reads.sole()).max(Stamp::new(lane, 0));
-        if !mem::take(&mut self.reads_cover_writes) {
-            last = last.max(*self.writes.sole());
-        }
-        *self.writes.sole() = last;
-        last
-    }
-
-    /// Leaves in `writes` alone what the block's next owner must follow.
-    #[inline(always)]
-    fn collapse(&mut self) {
-        if !self.reads.is_empty() {
-            if mem::take(&mut self.reads_cover_writes) {
-                self.writes.clear();
-            }
-            self.writes.merge(&self.reads);
-            self.reads.clear();
-        }
-    }
-
-    pub(super) fn all(&self) -> Fences {
-        let mut all = self.reads.clone();
-        all.merge(&self.writes);
-        all
-    }
+    pub(crate) watchers: Arc<()>,
 }
 
 impl State {
-    pub(super) fn new(generation: u64, home: Lane) -> Self {
+    pub(crate) fn new(generation: u64, home: Lane) -> Self {
         Self {
             capacity: 0,
             block: None,
@@ -163,7 +79,7 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn add_claim(&mut self, claim: Claim) -> Place {
+    pub(crate) fn add_claim(&mut self, claim: Claim) -> Place {
         if self.contents == Contents::Blank {
             self.contents = Contents::Set;
         }
@@ -177,14 +93,14 @@ impl State {
 
     /// Whatever comes first on the block inherits its fences.
     #[inline]
-    pub(super) fn set_block(&mut self, Fenced { block, fences }: Fenced) {
+    pub(crate) fn set_block(&mut self, Fenced { block, fences }: Fenced) {
         self.capacity = block.len;
         self.block = Some(block);
         self.usage.writes = fences;
     }
 
     #[inline(always)]
-    pub(super) fn take_block(&mut self) -> Option<Fenced> {
+    pub(crate) fn take_block(&mut self) -> Option<Fenced> {
         (self.unloaded, self.unwanted) = (false, false);
         self.usage.collapse();
         let fences = mem::take(&mut self.usage.writes);
@@ -199,7 +115,7 @@ impl State {
 
     /// Makes the block the only copy, as a write is about to.
     #[inline]
-    pub(super) fn mark_written(&mut self, memory: &Memory) {
+    pub(crate) fn mark_written(&mut self, memory: &Memory) {
         self.drop_host_copy(memory);
         self.unloaded = false;
         self.unwanted = self.contents == Contents::Freed;
@@ -207,7 +123,7 @@ impl State {
 
     /// Gives up a block that is unwanted or holds nothing, once no claim is left.
     #[inline(always)]
-    pub(super) fn settle(&mut self, owner: Owner, memory: &Memory) {
+    pub(crate) fn settle(&mut self, owner: Owner, memory: &Memory) {
         if (self.unwanted || self.unloaded) && self.claims.is_empty() {
             self.give_up_block(owner, memory);
         }
@@ -224,7 +140,7 @@ impl State {
     }
 
     /// Leaves a dead array's header as a new array's should be, block and all.
-    pub(super) fn reset(&mut self, memory: &Memory) {
+    pub(crate) fn reset(&mut self, memory: &Memory) {
         self.usage.collapse();
         self.drop_host_copy(memory);
         self.notes = None;
@@ -233,12 +149,12 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn has_belongings(&self) -> bool {
+    pub(crate) fn has_belongings(&self) -> bool {
         self.host.is_some() || self.notes.is_some()
     }
 
     #[inline(always)]
-    pub(super) fn renew(&mut self) {
+    pub(crate) fn renew(&mut self) {
         self.contents = Contents::Blank;
         self.generation += 1;
     }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::guard::{ReadGuard, WriteGuard};
-use super::stream::Stream;
+use crate::array::{ReadGuard, WriteGuard};
 use crate::backend::Address;
 use crate::backend::sim::SimDevice;
 use crate::error::{Error, Result};
+use crate::stream::Stream;
 
 /// A kernel launch on the simulator. Made by [`Stream::simulate`].
 pub struct SimLaunch<'a> {

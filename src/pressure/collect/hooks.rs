@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use gpugc_collector::Depth;
 
-use super::collectors::Attached;
+use super::Attached;
 use crate::backend::{Driver, Process};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, thread_local};
 
@@ -27,7 +27,7 @@ thread_local! {
 }
 
 /// Returns whether the hook ran: an allocation inside one hook calls no other, nor the same again.
-pub(super) fn run_hook(
+pub(crate) fn run_hook(
     hook: impl Deref<Target: Fn(Pressure)>,
     pressure: Pressure,
     driver: &Driver,
@@ -43,7 +43,7 @@ pub(super) fn run_hook(
 }
 
 /// Requests for one collector, merged until it answers.
-pub(super) struct Mailbox {
+pub(crate) struct Mailbox {
     has_mail: AtomicBool,
     /// The waiting request, and the number of the latest.
     mail: Mutex<(Option<Pressure>, u64)>,
@@ -52,13 +52,13 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (has_mail, answered) = (AtomicBool::new(false), AtomicU64::new(0));
         Self { has_mail, mail: Mutex::default(), answered, process: Process::current() }
     }
 
     /// Returns the request's number.
-    pub(super) fn post(&self, pressure: Pressure) -> u64 {
+    pub(crate) fn post(&self, pressure: Pressure) -> u64 {
         let (waiting, latest) = &mut *self.mail.lock();
         let Pressure { bytes, depth } = waiting.unwrap_or(pressure);
         *waiting =
@@ -70,7 +70,7 @@ impl Mailbox {
 
     /// Gives any waiting request to `collect`, which says whether it ran. Returns the same.
     #[inline]
-    pub(super) fn answer(&self, collect: impl FnOnce(Pressure) -> bool) -> bool {
+    pub(crate) fn answer(&self, collect: impl FnOnce(Pressure) -> bool) -> bool {
         if !self.has_mail.load(Relaxed) || !self.process.is_current() {
             return false;
         }
@@ -88,12 +88,12 @@ impl Mailbox {
         ran
     }
 
-    pub(super) fn has_answered(&self, number: u64) -> bool {
+    pub(crate) fn has_answered(&self, number: u64) -> bool {
         self.answered.load(Acquire) >= number
     }
 
     /// Nobody need wait for a collector that is gone.
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.answered.store(u64::MAX, Release);
     }
 }
@@ -102,8 +102,8 @@ impl Mailbox {
 /// [`Runtime::attach_polled`](crate::Runtime::attach_polled).
 #[must_use = "the collector is detached when this drops"]
 pub struct Polled {
-    pub(super) mailbox: Arc<Mailbox>,
-    pub(super) _attached: Attached,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) _attached: Attached,
 }
 
 impl Polled {

@@ -7,21 +7,13 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::guard::Open;
-use super::hold::Access;
-use super::memory::Memory;
-use super::staging::Pinned;
-use super::state::{Contents, HostCopy};
-use super::storage::Storage;
-use super::stream::Stream;
-use super::{Array, same_len};
-use crate::backend::{Address, Direction, Transfer, os};
+use crate::array::{Array, same_len};
+use crate::backend::{Direction, Transfer, os};
 use crate::error::{Error, Result};
-use crate::order::{Fences, Lane};
+use crate::memory::{CHUNK, Contents, HostCopy, Memory, Pinned, Storage, upload_slice};
+use crate::order::Fences;
 use crate::space::Fenced;
-
-/// Large enough for the link's full speed, and small enough to overlap with filling the next.
-const CHUNK: usize = 8 << 20;
+use crate::stream::{Access, Open, Stream};
 
 impl<T: Pod> Array<T> {
     /// Replaces the elements with a slice of the same length, in stream order.
@@ -96,7 +88,7 @@ impl<T: Pod> Array<T> {
     }
 
     /// A graph would replay a transfer from pinned memory that has since been reused.
-    pub(super) fn open_for_transfer<'s>(
+    pub(crate) fn open_for_transfer<'s>(
         &self,
         access: Access,
         stream: &'s Stream,
@@ -106,44 +98,6 @@ impl<T: Pod> Array<T> {
         }
         Open::one(&self.want(access), stream)
     }
-}
-
-/// Queues a copy to the device, and calls `queued` after each part. The caller has put `lane`
-/// behind all work on the range, and stamps it afterwards.
-pub(super) fn upload_slice(
-    memory: &Memory,
-    bytes: &[u8],
-    address: Address,
-    lane: Lane,
-    mut queued: impl FnMut(),
-) -> Result<()> {
-    let driver = memory.driver();
-    for (chunk, to) in bytes.chunks(CHUNK).zip((address..).step_by(CHUNK)) {
-        let len = chunk.len();
-        if driver.info().immediate {
-            let copy = Transfer {
-                direction: Direction::Up,
-                to,
-                from: chunk.as_ptr().expose_provenance(),
-                len,
-            };
-            // SAFETY: the caller vouches for the target, and the copy is over when the call returns.
-            driver.call(|device| unsafe { device.copy(copy, memory.order.stream(lane)) })?;
-        } else {
-            let mut buffer = Pinned::new(memory, len)?;
-            let mut elements = buffer.elements(len, true)?;
-            // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
-            // vouches for the target.
-            unsafe {
-                if driver.info().backed {
-                    elements.as_mut().copy_from_slice(chunk);
-                }
-                buffer.transfer(Direction::Up, to, len, lane)?;
-            }
-        }
-        queued();
-    }
-    Ok(())
 }
 
 /// Copies from a guard's range, with the next chunk on its way while one is read out.
@@ -202,7 +156,8 @@ fn read_host_copy(storage: &Storage, range: Range<usize>, to: &mut [u8]) -> Resu
             if !shared.is_empty() {
                 let (address, len) = (block.address + (shared.start - start), shared.len());
                 order.driver.call(|device| device.host_access(address, len, false))?;
-                // SAFETY: the range lies in the piece, which is written and, under the lock, unused.
+                // SAFETY: the range lies in the piece, which is written and, under the lock,
+                // unused.
                 let from = unsafe { std::slice::from_raw_parts(os::pointer(address), len) };
                 to[shared.start - range.start..][..len].copy_from_slice(from);
             }

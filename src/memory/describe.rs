@@ -3,21 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::Array;
-use super::claims::Holder;
-use super::memory::Memory;
+use super::Memory;
+use super::borrows::Holder;
+use super::header::Storage;
 use super::state::{Contents, State};
-use super::storage::Storage;
 use crate::info::ArrayInfo;
-
-impl<T> Array<T> {
-    /// Names the array, with all its views, in reports.
-    pub fn set_label(&self, label: &str) {
-        if let Some(mut state) = self.handle.lock_unless_forked() {
-            state.notes.get_or_insert_default().label = Some(label.into());
-        }
-    }
-}
 
 impl Storage {
     /// Whether it is a live array that holds memory, on the device or the host.

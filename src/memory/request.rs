@@ -2,9 +2,8 @@
 
 use std::time::Instant;
 
-use super::memory::Memory;
-use super::stream::OpenLane;
-use super::turnstile::Turn;
+use super::Memory;
+use super::admission::Turn;
 use crate::error::Result;
 use crate::order::Lane;
 use crate::space::{Fenced, Fit, Owner};
@@ -28,29 +27,6 @@ pub(crate) struct Request<'a, 'm> {
     pub(crate) let_go: &'a mut dyn FnMut(),
 }
 
-impl Request<'_, '_> {
-    /// Runs `obtain` on a request for a block that no guard will hold.
-    #[inline]
-    pub(super) fn unguarded<R>(
-        len: usize,
-        fit: Fit,
-        lane: &OpenLane,
-        owner: Owner,
-        obtain: impl FnOnce(&mut Request) -> R,
-    ) -> R {
-        let (patience, let_go) = (&mut Patience::new(&lane.memory), &mut || ());
-        obtain(&mut Request {
-            len,
-            lane: lane.id(),
-            owner,
-            fit,
-            for_guard: false,
-            patience,
-            let_go,
-        })
-    }
-}
-
 /// How long one public call has waited, and its place in the queue.
 pub(crate) struct Patience<'m> {
     memory: &'m Memory,
@@ -60,7 +36,7 @@ pub(crate) struct Patience<'m> {
 
 impl<'m> Patience<'m> {
     #[inline]
-    pub(super) fn new(memory: &'m Memory) -> Self {
+    pub(crate) fn new(memory: &'m Memory) -> Self {
         Self { memory, turn: None, waiting_since: None }
     }
 

@@ -33,7 +33,7 @@ struct Queue {
 }
 
 impl Turnstile {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let now = Instant::now();
         let queue = Queue { next: 0, serving: 0, lease_ends: now, extensions: 0, last_wait: now };
         let queue = Box::new((Mutex::new(queue), Condvar::new()));
@@ -41,7 +41,7 @@ impl Turnstile {
     }
 
     #[inline]
-    pub(super) fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.contended.load(Relaxed)
     }
 
@@ -51,7 +51,7 @@ impl Turnstile {
     }
 
     /// Always gives a turn, except under loom, which cannot model time.
-    pub(super) fn enter(&self, runtime_is_busy: impl Fn() -> bool) -> Option<Turn<'_>> {
+    pub(crate) fn enter(&self, runtime_is_busy: impl Fn() -> bool) -> Option<Turn<'_>> {
         if cfg!(gpugc_loom) {
             return None;
         }

@@ -6,9 +6,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::memory::Memory;
+use super::Memory;
+use super::host_buffer::upload_slice;
 use super::state::{Contents, HostCopy, State};
-use super::transfer::upload_slice;
 use crate::backend::{Address, Direction, Transfer};
 use crate::error::Result;
 use crate::log::event;
@@ -18,7 +18,7 @@ use crate::space::{Fenced, Owner, Space, SpanId};
 impl State {
     /// Takes a block, and fills it from the host's copy. Original data goes up on `user` if that
     /// is given, where it holds up no other stream's uploads.
-    pub(super) fn load(
+    pub(crate) fn load(
         &mut self,
         mut fenced: Fenced,
         user: Option<Lane>,

@@ -1,8 +1,8 @@
 //! Writes allocations to a file in RMM's format.
 //!
-//! A row is an array's life, not a block's: it is allocated when it first needs the device and freed
-//! when it dies, whatever moves and evictions come between. So its "pointer" is only a name. Each
-//! row is written at once, since the log of a program that crashed is the one most wanted.
+//! A row is an array's life, not a block's: it is allocated when it first needs the device and
+//! freed when it dies, whatever moves and evictions come between. So its "pointer" is only a name.
+//! Each row is written at once, since the log of a program that crashed is the one most wanted.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -69,13 +69,13 @@ impl Recorder {
         })
     }
 
-    pub(super) fn begin(&self, driver: &Driver) {
+    pub(crate) fn begin(&self, driver: &Driver) {
         self.write(driver, |_| Some("Thread,Time,Action,Pointer,Size,Stream\n".into()));
     }
 
     /// Does nothing for an array that is only coming back from the host.
     #[cold]
-    pub(super) fn allocated(&self, owner: Owner, bytes: usize, lane: Lane, driver: &Driver) {
+    pub(crate) fn allocated(&self, owner: Owner, bytes: usize, lane: Lane, driver: &Driver) {
         self.write(driver, |log| {
             (!log.live.contains_key(&owner)).then(|| {
                 log.live.insert(owner, (bytes, lane));
@@ -85,12 +85,12 @@ impl Recorder {
     }
 
     #[cold]
-    pub(super) fn failed(&self, bytes: usize, lane: Lane, driver: &Driver) {
+    pub(crate) fn failed(&self, bytes: usize, lane: Lane, driver: &Driver) {
         self.write(driver, |_| Some(self.row("allocate failure", None, bytes, lane)));
     }
 
     #[cold]
-    pub(super) fn freed(&self, owner: Owner, driver: &Driver) {
+    pub(crate) fn freed(&self, owner: Owner, driver: &Driver) {
         self.write(driver, |log| {
             let (bytes, lane) = log.live.remove(&owner)?;
             Some(self.row("free", Some(owner), bytes, lane))

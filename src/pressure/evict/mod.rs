@@ -11,8 +11,8 @@ use std::mem;
 
 use super::Ladder;
 use super::census::with_holder;
-use crate::array::{Holder, HostCopy, Memory, Pool};
 use crate::error::{Error, OutOfMemory, Result};
+use crate::memory::{Holder, HostCopy, Memory, Pool};
 use crate::space::Owner;
 
 /// Evicting just enough would have compaction gather every free byte, moving nearly all the rest.
@@ -21,7 +21,7 @@ const SURPLUS_DIVISOR: usize = 64;
 
 /// Arrays with their recency when they were entered, the oldest first.
 #[derive(Default)]
-pub(super) struct Victims(BinaryHeap<Reverse<(u64, Owner)>>);
+pub(crate) struct Victims(BinaryHeap<Reverse<(u64, Owner)>>);
 
 impl Victims {
     fn add(&mut self, memory: &Memory, owners: impl IntoIterator<Item = Owner>) {
@@ -32,7 +32,7 @@ impl Victims {
 
 /// One request's progress through the victims.
 #[derive(Default)]
-pub(super) struct Eviction {
+pub(crate) struct Eviction {
     rounds: u32,
     begun: bool,
     rebuilt: bool,
@@ -42,7 +42,7 @@ pub(super) struct Eviction {
 }
 
 impl Eviction {
-    pub(super) fn has_begun(&self) -> bool {
+    pub(crate) fn has_begun(&self) -> bool {
         self.begun
     }
 }
@@ -50,7 +50,7 @@ impl Eviction {
 impl Ladder {
     /// Evicts until `len` fits or, counting what is `available`, is worth compacting for. Each
     /// further round evicts more. Returns whether anything was evicted.
-    pub(super) fn evict(
+    pub(crate) fn evict(
         &self,
         pool: &mut Pool,
         eviction: &mut Eviction,
@@ -76,7 +76,7 @@ impl Ladder {
     }
 
     /// Returns the block's length, and that of the free span that it joined.
-    pub(super) fn evict_oldest(
+    pub(crate) fn evict_oldest(
         &self,
         pool: &mut Pool,
         eviction: &mut Eviction,

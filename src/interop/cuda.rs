@@ -1,10 +1,9 @@
 //! Guards as cudarc's device slices and kernel arguments.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
 use bytemuck::Pod;
 use cudarc::driver::{
@@ -13,11 +12,10 @@ use cudarc::driver::{
 };
 use smallvec::SmallVec;
 
-use super::elements_in;
-use super::guard::{Open, ReadGuard, WriteGuard};
-use super::stream::Stream;
+use crate::array::{ReadGuard, WriteGuard, elements_in};
 use crate::backend::{RawStream, cuda};
 use crate::error::{Error, Result};
+use crate::stream::{Open, Stream};
 
 /// A [`ReadGuard`] in the form that cudarc's copies, launches, cuBLAS and cuFFT take.
 ///
@@ -187,7 +185,8 @@ impl<'a> Launch<'a> {
         let LaunchConfig { grid_dim, block_dim, shared_mem_bytes } = config;
         self.stream.memory().driver().call(|_| {
             let arguments = &mut self.arguments;
-            // SAFETY: the arguments are borrowed for as long as `self`; the caller vouches for the rest.
+            // SAFETY: the arguments are borrowed for as long as `self`; the caller vouches for the
+            // rest.
             unsafe {
                 result::launch_kernel(
                     function,

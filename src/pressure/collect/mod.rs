@@ -3,6 +3,9 @@
 //! A heap or a plain hook can run only on its own thread, so each thread lists its own, and the
 //! runtime keeps a way to ask each of the others.
 
+mod hooks;
+mod pacing;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
@@ -12,7 +15,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpugc_collector::{Depth, Heap, Remote, Request, WeakHeap};
 
-use super::hooks::{Mailbox, Polled, Pressure, run_hook};
+use self::hooks::{Mailbox, run_hook};
+pub use self::hooks::{Polled, Pressure};
+pub(crate) use self::pacing::Pacer;
 use crate::backend::{Driver, Process};
 use crate::sync::{AtomicBool, Mutex, thread_local};
 use crate::thread::{self, ThreadId};
@@ -69,18 +74,18 @@ pub(crate) struct Collectors {
 }
 
 impl Collectors {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (any, all) = (AtomicBool::new(false), Mutex::default());
         Self { runtime: new_key(), any, all, process: Process::current() }
     }
 
     #[inline]
-    pub(super) fn any(&self) -> bool {
+    pub(crate) fn any(&self) -> bool {
         self.any.load(Relaxed)
     }
 
     /// Whether some collector cannot be run from this thread, but only asked.
-    pub(super) fn any_deferred(&self) -> bool {
+    pub(crate) fn any_deferred(&self) -> bool {
         self.all.lock().iter().any(|other| match other.reach {
             Reach::Heap(_) | Reach::Hook(_) => other.thread != thread::id(),
             Reach::Polled(_) => true,
@@ -159,7 +164,7 @@ impl Collectors {
     }
 
     /// Runs the collections that other threads have asked of this one.
-    pub(super) fn answer(&self, driver: &Driver) {
+    pub(crate) fn answer(&self, driver: &Driver) {
         self.for_each_here(|collector| match collector {
             Local::Heap(heap) => heap.upgrade().iter().for_each(Heap::safepoint),
             Local::Hook(hook, mailbox) => {
@@ -170,7 +175,7 @@ impl Collectors {
 
     /// Runs every collector that this thread can, and asks the others. Returns the objects that
     /// this thread's heaps freed, and what was asked of other threads.
-    pub(super) fn collect(&self, pressure: Pressure, driver: &Driver) -> (usize, Asked) {
+    pub(crate) fn collect(&self, pressure: Pressure, driver: &Driver) -> (usize, Asked) {
         let (mut asked, mut shared) = (Vec::new(), Vec::new());
         for Anywhere { thread, thread_name, reach, .. } in self.all.lock().iter() {
             let elsewhere = *thread != thread::id();
@@ -222,11 +227,11 @@ enum Awaited {
 }
 
 #[derive(Default)]
-pub(super) struct Asked(Vec<(Arc<str>, Awaited)>);
+pub(crate) struct Asked(Vec<(Arc<str>, Awaited)>);
 
 impl Asked {
     /// The names of the threads that have not answered.
-    pub(super) fn silent(&self) -> Vec<String> {
+    pub(crate) fn silent(&self) -> Vec<String> {
         let silent = self.0.iter().filter(|(_, awaited)| match awaited {
             Awaited::Heap(remote, request) => !remote.answered(request),
             Awaited::Foreign(mailbox, number) => !mailbox.has_answered(*number),
@@ -235,8 +240,8 @@ impl Asked {
     }
 }
 
-/// Keeps a heap or a hook attached to a runtime. Made by [`Runtime::attach`](crate::Runtime::attach)
-/// and its like.
+/// Keeps a heap or a hook attached to a runtime. Made by
+/// [`Runtime::attach`](crate::Runtime::attach) and its like.
 #[must_use = "it is detached when this drops"]
 pub struct Attached {
     listed: Listed,

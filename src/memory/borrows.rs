@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::stream::LaneRef;
+use crate::order::LaneRef;
 use crate::thread::ThreadId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,22 +13,22 @@ pub(crate) enum Holder {
 }
 
 pub(crate) struct Claim {
-    pub(super) range: Range<usize>,
-    pub(super) writes: bool,
+    pub(crate) range: Range<usize>,
+    pub(crate) writes: bool,
     pub(crate) holder: Holder,
-    pub(super) lane: LaneRef,
+    pub(crate) lane: LaneRef,
     /// The count of stamps when the lane was put behind them, if it was.
-    pub(super) ordered_at: Option<u32>,
+    pub(crate) ordered_at: Option<u32>,
 }
 
 /// Names a claim by its place, which it keeps until it is removed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Place(usize);
+pub(crate) struct Place(usize);
 
 impl Place {
     /// Where a claim goes if there is no other.
-    pub(super) const FIRST: Self = Self(0);
-    pub(super) const NOWHERE: Self = Self(usize::MAX);
+    pub(crate) const FIRST: Self = Self(0);
+    pub(crate) const NOWHERE: Self = Self(usize::MAX);
 }
 
 /// The count comes first, since it is all that an array's death reads.
@@ -57,7 +57,7 @@ impl Claims {
     }
 
     #[inline(always)]
-    pub(super) fn add(&mut self, claim: Claim) -> Place {
+    pub(crate) fn add(&mut self, claim: Claim) -> Place {
         self.count += 1;
         if self.count > 1 && self.first.is_some() {
             return self.add_another(claim);
@@ -77,14 +77,14 @@ impl Claims {
 
     /// Removes the one claim that there is, and says whether it wrote.
     #[inline(always)]
-    pub(super) fn remove_sole(&mut self) -> bool {
+    pub(crate) fn remove_sole(&mut self) -> bool {
         debug_assert!(self.count == 1 && self.first.is_some());
         self.count = 0;
         self.first.take().is_none_or(|claim| claim.writes)
     }
 
     #[inline(always)]
-    pub(super) fn remove(&mut self, place: Place) -> Option<Claim> {
+    pub(crate) fn remove(&mut self, place: Place) -> Option<Claim> {
         let claim = match place.0.checked_sub(1) {
             None => self.first.take(),
             Some(index) => self.remove_another(index),

@@ -9,20 +9,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::at_once;
-use super::claims::{Claim, Holder, Place};
-use super::memory::Memory;
-use super::state::{Contents, State};
-use super::storage::{Share, Storage};
-use super::stream::{LaneRef, OpenLane};
-use super::supply::{Patience, Request};
+use super::load::{Granted, obtain};
+use super::state::OpenLane;
 use crate::backend::Address;
 use crate::error::{Error, Result};
-use crate::nursery::Offer;
-use crate::space::{Fenced, Fit};
+use crate::memory::{Claim, Contents, Holder, Patience, Place, Request, Share, State, Storage};
+use crate::order::LaneRef;
+use crate::space::Fit;
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
+pub(crate) enum Access {
     Read,
     Write,
     /// A write that replaces the whole array, so that nothing is uploaded.
@@ -30,7 +27,7 @@ pub(super) enum Access {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Guard,
     Pin,
     /// A further stream of a pin, which its holder has ordered.
@@ -39,19 +36,19 @@ pub(super) enum Purpose {
     Launch,
 }
 
-pub(super) struct Want<'a> {
-    pub(super) storage: &'a Arc<Storage>,
+pub(crate) struct Want<'a> {
+    pub(crate) storage: &'a Arc<Storage>,
     /// In bytes.
-    pub(super) range: Range<usize>,
-    pub(super) access: Access,
-    pub(super) purpose: Purpose,
+    pub(crate) range: Range<usize>,
+    pub(crate) access: Access,
+    pub(crate) purpose: Purpose,
 }
 
 /// A claim, ended by dropping it. Its lane must stay open until then, unless it is a graph's.
-pub(super) struct Hold {
-    pub(super) storage: Share,
+pub(crate) struct Hold {
+    pub(crate) storage: Share,
     /// Of the range's start. Zero for an empty range.
-    pub(super) address: Address,
+    pub(crate) address: Address,
     /// Nowhere for an empty range, which claims nothing and has its own count of the header.
     place: Place,
     commit: Commit,
@@ -68,7 +65,7 @@ enum Commit {
 impl Hold {
     /// A guard's hold, if that takes no more than a claim.
     #[inline(always)]
-    pub(super) fn at_once(want: &Want, lane: &OpenLane) -> Option<Self> {
+    pub(crate) fn at_once(want: &Want, lane: &OpenLane) -> Option<Self> {
         let address =
             at_once::claim(want.storage, want.range.clone(), want.access != Access::Read, lane)?
                 .get();
@@ -77,7 +74,7 @@ impl Hold {
         Some(Self { storage, address, place: Place::FIRST, commit: Commit::Done })
     }
 
-    pub(super) fn open(
+    pub(crate) fn open(
         want: &Want,
         lane: &OpenLane,
         patience: &mut Patience,
@@ -101,7 +98,8 @@ impl Hold {
                     commit: Commit::Done,
                 });
             }
-            // Read under the lock, so that a capture that is starting either sees the claim or is seen.
+            // Read under the lock, so that a capture that is starting either sees the claim or is
+            // seen.
             let capturing = lane.is_capturing()?;
             if conflicts(&state, want) {
                 return Err(Error::Conflict);
@@ -169,7 +167,7 @@ impl Hold {
     /// Gives up the host's copy, if this hold writes. The caller does so before the lane's work can
     /// change the block, or while the hold still keeps others from seeing the difference.
     #[inline]
-    pub(super) fn commit(&mut self) {
+    pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
             self.storage.lock().mark_written(&self.storage.memory);
         }
@@ -220,35 +218,6 @@ impl Hold {
         }
         // SAFETY: this was the last claim, there is no handle, and the hold is being dropped.
         unsafe { self.storage.bury(state) };
-    }
-}
-
-/// A block for a request, from the lane's nursery or else from the supply.
-pub(super) fn obtain(lane: &OpenLane, request: &mut Request) -> Result<Fenced> {
-    let reused = match lane.memory.nurseries.take(lane.id(), request.len, false) {
-        Offer::Block(dead) => lane.memory.pool().reassign(dead, request.owner),
-        _ => None,
-    };
-    let obtained = reused.map_or_else(|| lane.supply.obtain(request), Ok);
-    lane.memory.record(|log, driver| match obtained {
-        Ok(_) => log.allocated(request.owner, request.len, lane.id(), driver),
-        Err(_) => log.failed(request.len, lane.id(), driver),
-    });
-    obtained
-}
-
-/// A block that goes back if it turns out not to be needed.
-pub(super) struct Granted<'m> {
-    pub(super) memory: &'m Memory,
-    pub(super) block: Option<Fenced>,
-}
-
-impl Drop for Granted<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(unused) = self.block.take() {
-            self.memory.give_up(unused, None);
-        }
     }
 }
 

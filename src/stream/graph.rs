@@ -5,26 +5,25 @@
 //! noted in a footprint; each launch then takes the same guards for real.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, mem};
 
-use super::claims::Holder;
-use super::guard::Open;
-use super::hold::{Access, Hold, Purpose, Want};
-use super::memory::Memory;
-use super::stream::{CAPTURING, OpenLane, Stream};
+use super::Stream;
+use super::borrow::{Access, Hold, Purpose, Want};
+use super::raw_guard::Open;
+use super::state::{CAPTURING, OpenLane};
 use crate::backend::RawGraph;
 use crate::error::{Error, Result};
+use crate::memory::{Holder, Memory};
 use crate::space::Owner;
 use crate::sync::Mutex;
 use crate::thread;
 
 /// What a capture touched: one range of each array, which covers all its guards.
 #[derive(Default)]
-pub(super) struct Footprint(BTreeMap<Owner, Use>);
+pub(crate) struct Footprint(BTreeMap<Owner, Use>);
 
 struct Use {
     hold: Hold,
@@ -33,7 +32,7 @@ struct Use {
 }
 
 impl Footprint {
-    pub(super) fn add(&mut self, want: &Want, hold: impl FnOnce() -> Hold) {
+    pub(crate) fn add(&mut self, want: &Want, hold: impl FnOnce() -> Hold) {
         let first = || Use { hold: hold(), range: want.range.clone(), access: Access::Read };
         let Use { range, access, .. } = self.0.entry(want.storage.index).or_insert_with(first);
         *range = range.start.min(want.range.start)..range.end.max(want.range.end);

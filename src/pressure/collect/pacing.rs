@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 
 use gpugc_collector::Depth;
 
-use super::{Climb, Ladder, Pressure};
+use super::hooks::Pressure;
 use crate::log::event;
+use crate::pressure::{Climb, Ladder};
 use crate::sync::sleep;
 use crate::thread;
 
@@ -45,7 +46,7 @@ pub(crate) struct Pacer {
     slow_in_a_row: u32,
     next_full: Option<Instant>,
     /// Arrays have been evicted since a collection last freed anything.
-    pub(super) evicting: bool,
+    pub(crate) evicting: bool,
     pub(crate) young_collections: u64,
     pub(crate) full_collections: u64,
 }
@@ -62,15 +63,15 @@ struct Gauge {
 
 /// What one collection of this thread's heaps gave.
 #[derive(Default)]
-pub(super) struct Yield {
-    pub(super) objects: usize,
+pub(crate) struct Yield {
+    pub(crate) objects: usize,
     /// Of arrays and resources.
-    pub(super) bytes: usize,
-    pub(super) array_bytes: usize,
+    pub(crate) bytes: usize,
+    pub(crate) array_bytes: usize,
 }
 
 impl Ladder {
-    pub(super) fn ask_early(&self, bytes: usize) {
+    pub(crate) fn ask_early(&self, bytes: usize) {
         if thread::has_allocated(bytes, self.look_every.load(Relaxed)) {
             let budget = self.memory.pool().pages.limits.budget;
             self.look_every.store(SMALLEST_STEP.min(budget / 4) / LOOKS_PER_STEP, Relaxed);
@@ -81,7 +82,7 @@ impl Ladder {
     }
 
     /// Rung 3. Returns whether it collected.
-    pub(super) fn collect_if_due(&self, climb: &mut Climb) -> bool {
+    pub(crate) fn collect_if_due(&self, climb: &mut Climb) -> bool {
         if !self.collectors.any() {
             return false;
         }
@@ -107,7 +108,7 @@ impl Ladder {
     }
 
     /// Rung 5. Returns whether it may have freed anything.
-    pub(super) fn collect_under_pressure(&self, depth: Depth, climb: &mut Climb) -> bool {
+    pub(crate) fn collect_under_pressure(&self, depth: Depth, climb: &mut Climb) -> bool {
         if climb.asked.is_some() || depth == Depth::Full && self.pacer.lock().too_soon_for_full() {
             return false;
         }
@@ -115,7 +116,7 @@ impl Ladder {
     }
 
     /// Collects this thread's heaps, and asks the others to do the same.
-    pub(super) fn collect(&self, depth: Depth, climb: &mut Climb) -> Yield {
+    pub(crate) fn collect(&self, depth: Depth, climb: &mut Climb) -> Yield {
         if depth == Depth::Full {
             climb.asked = Some(Default::default());
         }

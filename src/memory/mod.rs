@@ -3,13 +3,30 @@
 //! Locks are taken in this order: the pool, one array, one nursery, then any of the rest, which
 //! lead to no others but the clocks'.
 
+mod admission;
+mod at_once;
+mod borrows;
+mod describe;
+mod header;
+mod host_buffer;
+mod migrate;
+mod pool;
+mod request;
+mod state;
+mod usage;
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::pool::Pool;
-use super::recorder::Recorder;
-use super::storage::Storage;
-use super::turnstile::Turnstile;
+pub(crate) use self::admission::Turn;
+use self::admission::Turnstile;
+pub(crate) use self::at_once::{Plain, is_idle_and_plain};
+pub(crate) use self::borrows::{Claim, Holder, Place};
+pub(crate) use self::header::{Remains, Share, Source, Storage};
+pub(crate) use self::host_buffer::{CHUNK, Pinned, upload_slice};
+pub(crate) use self::pool::Pool;
+pub(crate) use self::request::{Patience, Request, Supply};
+pub(crate) use self::state::{Contents, HostCopy, State};
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::log::event;
@@ -19,6 +36,7 @@ use crate::space::{Fenced, Limits, Pages, PinnedPool, SpanId};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, SilentGuard};
 use crate::table::Table;
 use crate::thread;
+use crate::trace::Recorder;
 
 /// How far a slow allocation lifts every thread's recency: more than one thread's uses between two.
 const RECENCY_STEP: u64 = 1 << 16;
@@ -33,7 +51,7 @@ pub(crate) enum Dead {
 
 impl Dead {
     /// For prefetching only.
-    pub(super) fn span(&self) -> SpanId {
+    pub(crate) fn span(&self) -> SpanId {
         match self {
             Self::Whole(storage) => storage.last_span(),
             Self::Bare(fenced) => fenced.block.span,
@@ -73,7 +91,7 @@ pub(crate) struct Traffic {
     pub(crate) evicted: AtomicU64,
     pub(crate) loaded: AtomicU64,
     /// The uploads that are being queued now. Only a hint, so loom need not see it.
-    pub(super) loading: std::sync::atomic::AtomicUsize,
+    pub(crate) loading: std::sync::atomic::AtomicUsize,
 }
 
 impl Memory {
@@ -116,18 +134,18 @@ impl Memory {
         &self.order.driver
     }
 
-    pub(super) fn announce_load(&self) {
+    pub(crate) fn announce_load(&self) {
         self.on_load.get().inspect(|listener| listener());
     }
 
     #[inline(always)]
-    pub(super) fn is_recording(&self) -> bool {
+    pub(crate) fn is_recording(&self) -> bool {
         self.recorder.is_some()
     }
 
     /// Runs `write` if there is an allocation log.
     #[inline]
-    pub(super) fn record(&self, write: impl FnOnce(&Recorder, &Driver)) {
+    pub(crate) fn record(&self, write: impl FnOnce(&Recorder, &Driver)) {
         if let Some(recorder) = &self.recorder {
             write(recorder, self.driver());
         }
@@ -139,12 +157,12 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub(super) fn pool_at_once(&self) -> Option<SilentGuard<'_, Pool>> {
+    pub(crate) fn pool_at_once(&self) -> Option<SilentGuard<'_, Pool>> {
         self.pool.try_lock_silently()
     }
 
     /// Whether some thread is making room or queueing an upload, either of which can take long.
-    pub(super) fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.traffic.loading.load(Relaxed) > 0 || self.pool_at_once().is_none()
     }
 
@@ -162,12 +180,12 @@ impl Memory {
 
     /// The last work of `home` on a block, if no other stream may still be using it.
     #[inline]
-    pub(super) fn nursery_stamp(&self, fences: &Fences, home: Lane) -> Option<Stamp> {
+    pub(crate) fn nursery_stamp(&self, fences: &Fences, home: Lane) -> Option<Stamp> {
         self.order.is_clear(fences, home).then(|| fences.of(home))
     }
 
     /// Lets go of a block whose array lives on, to the nursery of `home` if that is given.
-    pub(super) fn give_up(&self, fenced: Fenced, home: Option<Lane>) {
+    pub(crate) fn give_up(&self, fenced: Fenced, home: Option<Lane>) {
         let last_work = home.and_then(|home| self.nursery_stamp(&fenced.fences, home));
         let (len, dead) = (fenced.block.len, Dead::Bare(Box::new(fenced)));
         let kept = match last_work {

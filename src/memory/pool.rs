@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::memory::{Dead, Memory};
-use super::storage::Storage;
-use super::supply::Request;
+use super::header::Storage;
+use super::request::Request;
+use super::{Dead, Memory};
 use crate::log::event;
 use crate::order::{Fences, Lane, Poller, Stamp};
 use crate::space::{Fenced, Owner, Pages, SpanId};
@@ -64,7 +64,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new(pages: Pages) -> Self {
+    pub(crate) fn new(pages: Pages) -> Self {
         Self {
             newcomers: Newcomers::default(),
             pages,
@@ -100,7 +100,7 @@ impl Pool {
     }
 
     /// A spare header, with more for the lane's next allocations.
-    pub(super) fn spare(&mut self, memory: &Memory, lane: Lane) -> Option<Arc<Storage>> {
+    pub(crate) fn spare(&mut self, memory: &Memory, lane: Lane) -> Option<Arc<Storage>> {
         let spare = self.spares.pop()?;
         memory.nurseries.keep_spares(lane, &mut self.spares);
         Some(spare)

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::Lane;
+use super::stamp::Lane;
 
 /// Most programs have no more lanes than this, and theirs are found by arithmetic alone.
 const NEAR: usize = 32;

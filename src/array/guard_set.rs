@@ -4,10 +4,9 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Array;
-use super::guard::{Open, ReadGuard, WriteGuard};
-use super::hold::{Access, Want};
-use super::stream::Stream;
+use super::guard::{ReadGuard, WriteGuard};
 use crate::error::Result;
+use crate::stream::{Access, Open, Opened, Stream, Want};
 
 /// Asks [`Stream::guards`] for a [`ReadGuard`]. Made by [`Array::reading`].
 #[derive(Debug)]
@@ -91,7 +90,7 @@ pub trait Wants {
 pub struct List<'a>(SmallVec<[Want<'a>; 4]>);
 
 #[allow(unreachable_pub, reason = "having no name outside seals `Wants`")]
-pub struct Stack<'s>(super::guard::Opened<'s>);
+pub struct Stack<'s>(Opened<'s>);
 
 impl<'s> Stack<'s> {
     fn pop<T: Pod>(&mut self, array: &Array<T>) -> ReadGuard<'s, T> {

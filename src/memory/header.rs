@@ -15,15 +15,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use super::at_once::Plain;
-use super::memory::{Dead, Memory};
 use super::state::State;
+use super::{Dead, Memory};
 use crate::backend::os;
 use crate::log::event;
 use crate::order::{Lane, Stamp};
 use crate::space::{Block, Owner, SpanId};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard, SilentGuard};
 
-pub(super) type Source = &'static Location<'static>;
+pub(crate) type Source = &'static Location<'static>;
 
 /// The cache lines of a header that its array's birth and death touch.
 const HOT_LINES: usize = 3;
@@ -35,7 +35,7 @@ pub(crate) struct Storage {
     pub(crate) index: Owner,
     /// Where its block was when it last died.
     last_span: AtomicU32,
-    pub(super) handles: AtomicUsize,
+    pub(crate) handles: AtomicUsize,
     recency: AtomicU64,
     /// The call that made the array, or null.
     source: AtomicPtr<Location<'static>>,
@@ -43,7 +43,7 @@ pub(crate) struct Storage {
 }
 
 impl Storage {
-    pub(super) fn new(memory: &Arc<Memory>) -> Arc<Self> {
+    pub(crate) fn new(memory: &Arc<Memory>) -> Arc<Self> {
         memory.table.insert(|index, generation| Self {
             memory: Arc::clone(memory),
             index,
@@ -63,7 +63,7 @@ impl Storage {
     }
 
     #[inline(always)]
-    pub(super) fn lock_silently(&self) -> SilentGuard<'_, State> {
+    pub(crate) fn lock_silently(&self) -> SilentGuard<'_, State> {
         let mut state = self.state.lock_silently();
         state.plain_for = Plain::NOT;
         state
@@ -71,18 +71,18 @@ impl Storage {
 
     /// For the short paths, which alone keep [`State::plain_for`] true.
     #[inline(always)]
-    pub(super) fn lock_at_once(&self) -> Option<SilentGuard<'_, State>> {
+    pub(crate) fn lock_at_once(&self) -> Option<SilentGuard<'_, State>> {
         self.state.try_lock_silently()
     }
 
     /// Among very many arrays the header is seldom in the cache, and taking its lock would keep the
     /// processor from fetching its lines side by side.
     #[inline(always)]
-    pub(super) fn prefetch(&self) {
+    pub(crate) fn prefetch(&self) {
         (0..HOT_LINES).for_each(|line| os::prefetch(ptr::from_ref(self).addr() + line * 64));
     }
 
-    pub(super) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, State>> {
+    pub(crate) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, State>> {
         (!self.memory.driver().forked()).then(|| self.lock())
     }
 
@@ -93,12 +93,12 @@ impl Storage {
 
     /// The caller holds the lock, and has given up the last handle or claim.
     #[inline(always)]
-    pub(super) fn note_death(&self, span: SpanId) {
+    pub(crate) fn note_death(&self, span: SpanId) {
         self.handles.store(0, Release);
         self.last_span.store(span, Relaxed);
     }
 
-    pub(super) fn last_span(&self) -> SpanId {
+    pub(crate) fn last_span(&self) -> SpanId {
         self.prefetch();
         self.last_span.load(Relaxed)
     }
@@ -108,16 +108,16 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn touch(&self) {
+    pub(crate) fn touch(&self) {
         self.recency.store(self.memory.recency(), Relaxed);
     }
 
     #[inline]
-    pub(super) fn set_source(&self, source: Source) {
+    pub(crate) fn set_source(&self, source: Source) {
         self.source.store(ptr::from_ref(source).cast_mut(), Relaxed);
     }
 
-    pub(super) fn source(&self) -> Option<Source> {
+    pub(crate) fn source(&self) -> Option<Source> {
         // SAFETY: it is null, or was a static reference.
         unsafe { self.source.load(Relaxed).as_ref() }
     }
@@ -137,7 +137,7 @@ impl Storage {
     }
 
     #[inline(always)]
-    pub(super) fn bury(self: Arc<Self>, remains: Remains) {
+    pub(crate) fn bury(self: Arc<Self>, remains: Remains) {
         // Cloning the `Arc` instead would write a counter that every thread shares.
         // SAFETY: `self` keeps the memory alive until a nursery has it. A nursery keeps things only
         // while open, and its stream holds the memory until it has closed it, under the lock that
@@ -172,14 +172,14 @@ impl Drop for Storage {
     }
 }
 
-pub(super) enum Remains {
+pub(crate) enum Remains {
     Header(Lane),
     ForNursery(Stamp, usize),
     ForInbox,
 }
 
 /// A live array's header, as one of its handles or claims holds it.
-pub(super) struct Share(ManuallyDrop<Arc<Storage>>);
+pub(crate) struct Share(ManuallyDrop<Arc<Storage>>);
 
 impl Share {
     /// # Safety
@@ -187,14 +187,14 @@ impl Share {
     /// The caller counts a handle or makes a claim on the live array, and uses the result only
     /// until it has given that up and released the lock, or else to [`bury`](Self::bury) the array.
     #[inline(always)]
-    pub(super) unsafe fn of(storage: &Arc<Storage>) -> Self {
+    pub(crate) unsafe fn of(storage: &Arc<Storage>) -> Self {
         // SAFETY: the copy is never dropped, and the live array's own count keeps it valid.
         Self(ManuallyDrop::new(unsafe { ptr::read(storage) }))
     }
 
     /// With a count of its own, which only [`inherit`](Self::inherit) gives up.
     #[inline(always)]
-    pub(super) fn owning(storage: Arc<Storage>) -> Self {
+    pub(crate) fn owning(storage: Arc<Storage>) -> Self {
         Self(ManuallyDrop::new(storage))
     }
 
@@ -202,7 +202,7 @@ impl Share {
     ///
     /// The count is the caller's alone, and `self` is not used again.
     #[inline(always)]
-    pub(super) unsafe fn inherit(&self) -> Arc<Storage> {
+    pub(crate) unsafe fn inherit(&self) -> Arc<Storage> {
         // SAFETY: the original is never dropped, nor used again.
         unsafe { ptr::read(&*self.0) }
     }
@@ -211,7 +211,7 @@ impl Share {
     ///
     /// The caller has held this lock, the array's own, since it gave up the array's last handle or
     /// claim. It does not use `self` again.
-    pub(super) unsafe fn bury(&self, mut state: MutexGuard<State>) {
+    pub(crate) unsafe fn bury(&self, mut state: MutexGuard<State>) {
         let remains = self.die(&mut state);
         drop(state);
         // SAFETY: whoever sees the death inherits the array's count.

@@ -1,0 +1,9 @@
+//! Guards as other libraries take them: cudarc, cuFFT and the simulator.
+
+mod cuda;
+#[cfg(feature = "cufft")]
+pub mod fft;
+mod simulate;
+
+pub use self::cuda::{CudaRead, CudaWrite, Launch};
+pub use self::simulate::SimLaunch;

@@ -1,0 +1,119 @@
+//! Host buffers that the device copies to and from.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use super::Memory;
+use crate::backend::{Address, Direction, Transfer, os};
+use crate::error::Result;
+use crate::order::{Lane, Stamp};
+use crate::space::{ALIGNMENT, Fenced};
+
+/// Large enough for the link's full speed, and small enough to overlap with filling the next.
+pub(crate) const CHUNK: usize = 8 << 20;
+
+/// A block of pinned memory that goes back to its pool when dropped.
+pub(crate) struct Pinned<M: Deref<Target = Memory>> {
+    pub(crate) memory: M,
+    fenced: Option<Fenced>,
+}
+
+impl<M: Deref<Target = Memory>> Pinned<M> {
+    pub(crate) fn new(memory: M, bytes: usize) -> Result<Self> {
+        let take = || memory.staging.take_buffer(bytes.next_multiple_of(ALIGNMENT), &memory.order);
+        Ok(Self { fenced: (bytes > 0).then(take).transpose()?, memory })
+    }
+
+    /// The first `len` elements, which must fit, once no transfer is using them. They are aligned
+    /// and initialised, and stay valid as long as `self`.
+    pub(crate) fn elements<T: Pod>(&self, len: usize, write: bool) -> Result<NonNull<[T]>> {
+        let order = &self.memory.order;
+        order.driver.check()?;
+        let mut first = NonNull::dangling();
+        if let Some(Fenced { block, fences }) = &self.fenced {
+            order.finish_all(fences)?;
+            order.driver.call(|device| device.host_access(block.address, block.len, write))?;
+            first = NonNull::new(os::pointer(block.address).cast()).unwrap_or(first);
+        }
+        Ok(NonNull::slice_from_raw_parts(first, len))
+    }
+
+    /// Queues a copy between the buffer's first `len` bytes and the device.
+    ///
+    /// # Safety
+    ///
+    /// They fit, `lane` is behind all conflicting work on the device's range, and the caller stamps
+    /// that range afterwards.
+    pub(crate) unsafe fn transfer(
+        &mut self,
+        direction: Direction,
+        device_address: Address,
+        len: usize,
+        lane: Lane,
+    ) -> Result<Stamp> {
+        let order = &self.memory.order;
+        let Some(Fenced { block, fences }) = &mut self.fenced else {
+            return Ok(Stamp::new(lane, 0));
+        };
+        let (to, from) = match direction {
+            Direction::Up => (device_address, block.address),
+            _ => (block.address, device_address),
+        };
+        order.wait_all(lane, fences)?;
+        let copy = Transfer { direction, to, from, len };
+        // SAFETY: the caller vouches for the device's side, and the fences order the buffer's.
+        order.driver.call(|device| unsafe { device.copy(copy, order.stream(lane)) })?;
+        let stamp = order.stamp_eagerly(lane);
+        *fences = stamp.into();
+        Ok(stamp)
+    }
+}
+
+impl<M: Deref<Target = Memory>> Drop for Pinned<M> {
+    fn drop(&mut self) {
+        if let Some(fenced) = self.fenced.take().filter(|_| !self.memory.driver().forked()) {
+            self.memory.staging.give(fenced);
+        }
+    }
+}
+
+/// Queues a copy to the device, and calls `queued` after each part. The caller has put `lane`
+/// behind all work on the range, and stamps it afterwards.
+pub(crate) fn upload_slice(
+    memory: &Memory,
+    bytes: &[u8],
+    address: Address,
+    lane: Lane,
+    mut queued: impl FnMut(),
+) -> Result<()> {
+    let driver = memory.driver();
+    for (chunk, to) in bytes.chunks(CHUNK).zip((address..).step_by(CHUNK)) {
+        let len = chunk.len();
+        if driver.info().immediate {
+            let copy = Transfer {
+                direction: Direction::Up,
+                to,
+                from: chunk.as_ptr().expose_provenance(),
+                len,
+            };
+            // SAFETY: the caller vouches for the target, and the copy is over when the call
+            // returns.
+            driver.call(|device| unsafe { device.copy(copy, memory.order.stream(lane)) })?;
+        } else {
+            let mut buffer = Pinned::new(memory, len)?;
+            let mut elements = buffer.elements(len, true)?;
+            // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
+            // vouches for the target.
+            unsafe {
+                if driver.info().backed {
+                    elements.as_mut().copy_from_slice(chunk);
+                }
+                buffer.transfer(Direction::Up, to, len, lane)?;
+            }
+        }
+        queued();
+    }
+    Ok(())
+}

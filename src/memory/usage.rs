@@ -1,0 +1,91 @@
+//! The work on an array's block that later work must follow.
+
+use std::mem;
+
+use crate::order::{Fences, Lane, Stamp};
+
+/// The work on a block that later work must follow.
+#[derive(Default)]
+pub(crate) struct Usage {
+    pub(crate) writes: Fences,
+    pub(crate) reads: Fences,
+    /// Some read is known to follow all the writes.
+    reads_cover_writes: bool,
+    /// Counts stamps, so that a claim can tell whether it saw them all.
+    pub(crate) stamps: u32,
+}
+
+impl Usage {
+    /// Work that follows all earlier work on the block.
+    #[inline(always)]
+    pub(crate) fn supersede(&mut self, stamp: Stamp) {
+        self.reads.clear();
+        self.writes.clear();
+        self.write(stamp);
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(&mut self, stamp: Stamp) {
+        self.writes.add(stamp);
+        self.reads_cover_writes = false;
+        self.stamps = self.stamps.wrapping_add(1);
+    }
+
+    #[inline]
+    pub(crate) fn read(&mut self, stamp: Stamp, follows_writes: bool) {
+        self.reads.add(stamp);
+        self.reads_cover_writes |= follows_writes;
+        self.stamps = self.stamps.wrapping_add(1);
+    }
+
+    /// Whether new work on the lane is known to follow all of this, which is one stamp of each
+    /// kind.
+    #[inline(always)]
+    pub(crate) fn is_plain_for(&self, lane: Lane) -> bool {
+        let covered = self.reads_cover_writes && self.writes.is_at_most_one();
+        self.reads.is_only(lane) && (covered || self.writes.is_only(lane))
+    }
+
+    /// Notes more work, where the usage is plain for its lane.
+    #[inline(always)]
+    pub(crate) fn follow_plainly(&mut self, stamp: Stamp, writes: bool) {
+        debug_assert!(self.is_plain_for(stamp.lane()));
+        if writes {
+            (*self.reads.sole(), *self.writes.sole()) = (Stamp::default(), stamp);
+        } else {
+            *self.reads.sole() = stamp;
+        }
+        self.reads_cover_writes = !writes;
+        self.stamps = self.stamps.wrapping_add(1);
+    }
+
+    /// Collapses a usage that is plain for the lane, and returns that lane's last work.
+    #[inline(always)]
+    pub(crate) fn collapse_plainly(&mut self, lane: Lane) -> Stamp {
+        debug_assert!(self.is_plain_for(lane));
+        let mut last = mem::take(self.reads.sole()).max(Stamp::new(lane, 0));
+        if !mem::take(&mut self.reads_cover_writes) {
+            last = last.max(*self.writes.sole());
+        }
+        *self.writes.sole() = last;
+        last
+    }
+
+    /// Leaves in `writes` alone what the block's next owner must follow.
+    #[inline(always)]
+    pub(crate) fn collapse(&mut self) {
+        if !self.reads.is_empty() {
+            if mem::take(&mut self.reads_cover_writes) {
+                self.writes.clear();
+            }
+            self.writes.merge(&self.reads);
+            self.reads.clear();
+        }
+    }
+
+    pub(crate) fn all(&self) -> Fences {
+        let mut all = self.reads.clone();
+        all.merge(&self.writes);
+        all
+    }
+}

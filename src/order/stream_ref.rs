@@ -1,0 +1,26 @@
+//! Names a stream for as long as it is open.
+
+use super::Order;
+use super::clock::Recording;
+use super::stamp::{Lane, Stamp};
+
+/// Names an open lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LaneRef {
+    pub(crate) id: Lane,
+    /// Tells this stream from the lane's earlier ones, whose forgotten guards may remain.
+    pub(crate) life: u32,
+    /// `None` for a stream that the runtime made.
+    pub(crate) adopted: Option<Recording>,
+}
+
+impl LaneRef {
+    /// Covers the work queued so far.
+    #[inline]
+    pub(crate) fn stamp(self, order: &Order) -> Stamp {
+        match self.adopted {
+            Some(Recording::Eager) => order.stamp_eagerly(self.id),
+            _ => order.stamp(self.id),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What the runtime keeps for one open stream.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::graph::Footprint;
+use crate::backend::RawStream;
+use crate::error::{Error, Result};
+use crate::memory::{Memory, Supply};
+use crate::order::{FOREIGN_CAPTURE, Fences, Keep, Lane, LaneRef, Recording, Stamp, StreamSource};
+use crate::sync::{AtomicU64, Mutex};
+use crate::thread;
+
+pub(crate) const CAPTURING: Error = Error::Capture(
+    "a stream that is capturing cannot wait, transfer, use a resource or start another",
+);
+
+/// Keeps a lane open.
+pub(crate) struct OpenLane {
+    pub(crate) name: LaneRef,
+    pub(crate) memory: Arc<Memory>,
+    /// The thread that is capturing a graph on it, or zero.
+    pub(crate) capturer: AtomicU64,
+    pub(crate) visits: Mutex<usize>,
+    pub(crate) footprint: Mutex<Footprint>,
+    pub(crate) supply: Arc<dyn Supply>,
+}
+
+impl OpenLane {
+    pub(crate) fn new(
+        memory: &Arc<Memory>,
+        supply: Arc<dyn Supply>,
+        id: Lane,
+        adopted: Option<Recording>,
+    ) -> Arc<Self> {
+        static LIVES: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+        memory.nurseries.open(id);
+        Arc::new(Self {
+            name: LaneRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
+            memory: Arc::clone(memory),
+            capturer: AtomicU64::new(0),
+            visits: Mutex::default(),
+            footprint: Mutex::default(),
+            supply,
+        })
+    }
+
+    pub(crate) fn adopt(
+        memory: &Arc<Memory>,
+        supply: Arc<dyn Supply>,
+        stream: RawStream,
+        keep: Keep,
+        events: Recording,
+    ) -> Result<Arc<Self>> {
+        let source = StreamSource::Adopted { stream, _keep: keep, thread: thread::id(), events };
+        Ok(Self::new(memory, supply, memory.order.open(source)?, Some(events)))
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> Lane {
+        self.name.id
+    }
+
+    /// Whether the lane is of this runtime, and the runtime is usable.
+    #[inline(always)]
+    pub(crate) fn serves(&self, memory: &Arc<Memory>) -> bool {
+        Arc::ptr_eq(memory, &self.memory) && memory.driver().is_usable()
+    }
+
+    #[inline]
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.name.adopted.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> RawStream {
+        self.memory.order.stream(self.id())
+    }
+
+    /// Whether this thread is capturing on the lane. Any other capture is an error, since the work
+    /// would join a graph that does not keep its arrays in place.
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        if self.is_adopted()
+            && self.memory.driver().call(|device| device.is_capturing(self.raw()))?
+        {
+            return Err(FOREIGN_CAPTURE);
+        }
+        match self.capturer.load(Relaxed) {
+            0 => Ok(false),
+            capturer if capturer == thread::id() => Ok(true),
+            _ => Err(Error::Capture("another thread is capturing on this stream")),
+        }
+    }
+
+    /// Whether no thread is capturing through [`Stream::capture`].
+    #[inline]
+    pub(crate) fn is_free_of_captures(&self) -> bool {
+        self.capturer.load(Relaxed) == 0
+    }
+
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        if self.is_capturing()? { Err(CAPTURING) } else { Ok(()) }
+    }
+}
+
+impl Drop for OpenLane {
+    fn drop(&mut self) {
+        if !self.memory.driver().forked() {
+            self.memory.nurseries.close(self.id());
+            self.memory.order.close(self.id());
+        }
+    }
+}
+
+/// A stream's lane on this thread, which costs no count unless the stream has one for each thread.
+#[derive(Clone)]
+pub(crate) enum ThreadLane<'s> {
+    Borrowed(&'s Arc<OpenLane>),
+    Shared(Arc<OpenLane>),
+}
+
+impl Deref for ThreadLane<'_> {
+    type Target = Arc<OpenLane>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<OpenLane> {
+        match self {
+            Self::Borrowed(lane) => lane,
+            Self::Shared(lane) => lane,
+        }
+    }
+}
+
+/// The use of a stream by something other than an array.
+pub(crate) struct Visit<'s> {
+    pub(crate) lane: ThreadLane<'s>,
+    pub(crate) on_its_thread: PhantomData<*const ()>,
+}
+
+impl Visit<'_> {
+    pub(crate) fn wait(&self, fences: &Fences) -> Result<()> {
+        self.lane.memory.order.wait_all(self.lane.id(), fences)
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.lane.name.stamp(&self.lane.memory.order)
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        if !self.lane.memory.driver().forked() {
+            *self.lane.visits.lock() -= 1;
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What a runtime records of itself, when asked to.
+
+mod allocation_log;
+
+pub(crate) use self::allocation_log::{Recorder, numbered};

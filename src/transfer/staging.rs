@@ -1,0 +1,105 @@
+//! Transfers that overlap with kernels: pinned buffers, and tickets to wait on.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::ticket::Ticket;
+use crate::array::{Array, byte_len, same_len};
+use crate::backend::Direction;
+use crate::error::{Error, Result};
+use crate::memory::{Memory, Pinned};
+use crate::stream::{Access, Open, Stream};
+
+/// A buffer of pinned host memory, which the device copies to and from at full speed while the host
+/// goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
+///
+/// It may be reused or dropped at any time: the runtime orders that behind its transfers.
+///
+/// ```
+/// # let rt = gpugc::Runtime::builder().build()?;
+/// # let stream = rt.stream()?;
+/// let (mut buffer, frame) = (rt.staging::<u8>(4)?, rt.alloc::<u8>(4, &stream)?);
+/// buffer.host_mut()?.copy_from_slice(&[1, 2, 3, 4]); // a decoder writes here
+/// frame.upload(&mut buffer, &stream)?;
+/// let ticket = frame.download(&mut buffer, &stream)?;
+/// ticket.wait()?;
+/// assert_eq!(buffer.host()?, [1, 2, 3, 4]);
+/// # Ok::<(), gpugc::Error>(())
+/// ```
+pub struct Staging<T> {
+    pinned: Pinned<Arc<Memory>>,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Staging<T> {
+    pub(crate) fn new(memory: &Arc<Memory>, len: usize) -> Result<Self> {
+        let pinned = Pinned::new(Arc::clone(memory), byte_len::<T>(len)?)?;
+        Ok(Self { pinned, len, element: PhantomData })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The elements, after waiting for the buffer's last transfer.
+    pub fn host(&self) -> Result<&[T]> {
+        // SAFETY: see `elements`. A transfer or a write needs `self` borrowed mutably.
+        Ok(unsafe { self.pinned.elements(self.len, false)?.as_ref() })
+    }
+
+    /// The elements to write, after waiting for the buffer's last transfer.
+    pub fn host_mut(&mut self) -> Result<&mut [T]> {
+        // SAFETY: see `elements`. `self` is borrowed mutably.
+        Ok(unsafe { self.pinned.elements(self.len, true)?.as_mut() })
+    }
+}
+
+impl<T> fmt::Debug for Staging<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Staging").field("len", &self.len).finish()
+    }
+}
+
+impl<T: Pod> Array<T> {
+    /// Queues a copy from a buffer of the same length, and returns at once.
+    pub fn upload(&self, from: &mut Staging<T>, stream: &Stream) -> Result<Ticket> {
+        same_len(from.len, self.len)?;
+        self.transfer(Direction::Up, Access::Overwrite, from, stream)
+    }
+
+    /// Queues a copy to a buffer of the same length, and returns at once.
+    pub fn download(&self, to: &mut Staging<T>, stream: &Stream) -> Result<Ticket> {
+        same_len(self.len, to.len)?;
+        self.transfer(Direction::Down, Access::Read, to, stream)
+    }
+
+    fn transfer(
+        &self,
+        direction: Direction,
+        access: Access,
+        buffer: &mut Staging<T>,
+        stream: &Stream,
+    ) -> Result<Ticket> {
+        if !Arc::ptr_eq(&buffer.pinned.memory, &self.handle.memory) {
+            return Err(Error::Foreign("staging buffer"));
+        }
+        let mut open = self.open_for_transfer(access, stream)?;
+        let Open { hold, lane, .. } = &mut open;
+        // SAFETY: the lengths agree, and the guard orders and stamps the array.
+        let stamp = unsafe {
+            buffer.pinned.transfer(direction, hold.address, self.bytes().len(), lane.id())
+        }?;
+        hold.commit();
+        Ok(Ticket::new(&lane.memory, stamp))
+    }
+}

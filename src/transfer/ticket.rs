@@ -1,0 +1,54 @@
+//! Waiting for queued work.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::memory::Memory;
+use crate::order::Stamp;
+use crate::stream::Stream;
+
+/// Stands for queued work. Dropping it neither waits nor cancels.
+#[derive(Clone)]
+pub struct Ticket {
+    memory: Arc<Memory>,
+    stamp: Stamp,
+}
+
+impl Ticket {
+    pub(crate) fn new(memory: &Arc<Memory>, stamp: Stamp) -> Self {
+        Self { memory: Arc::clone(memory), stamp }
+    }
+
+    /// Whether the work has finished. Does not block.
+    pub fn is_done(&self) -> Result<bool> {
+        self.memory.driver().check()?;
+        self.memory.order.poll(self.stamp)
+    }
+
+    /// Blocks until the work has finished.
+    pub fn wait(&self) -> Result<()> {
+        self.memory.driver().check()?;
+        self.memory.order.finish(self.stamp)
+    }
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// A ticket for all the work queued so far.
+    pub fn ticket(&self) -> Result<Ticket> {
+        let lane = self.lane(self.memory())?;
+        lane.refuse_capture()?;
+        Ok(Ticket::new(&lane.memory, lane.memory.order.stamp_eagerly(lane.id())))
+    }
+
+    /// Blocks until all the work queued so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.ticket()?.wait()
+    }
+}
