@@ -208,7 +208,7 @@ impl fmt::Display for OutOfMemory {
         }
         write!(
             f,
-            ". Guards hold {} on this thread and {} on others, pins and graphs {}, idle arrays {}. \
+            ". Guards borrow {} on this thread and {} on others, pins and graphs {}, idle arrays {}. \
              Collection freed {}, compaction moved {}, eviction took {}",
             Bytes(self.guarded_here),
             Bytes(self.guarded_elsewhere),

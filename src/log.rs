@@ -45,9 +45,9 @@ pub(crate) fn emit(event: impl FnOnce() + 'static) {
 }
 
 /// Holds back this thread's events.
-pub(crate) struct Hush(PhantomData<*const ()>);
+pub(crate) struct DeferredLogs(PhantomData<*const ()>);
 
-impl Hush {
+impl DeferredLogs {
     #[inline]
     pub(crate) fn new() -> Self {
         LOCKS.with(|locks| locks.set(locks.get() + 1));
@@ -55,7 +55,7 @@ impl Hush {
     }
 }
 
-impl Drop for Hush {
+impl Drop for DeferredLogs {
     #[inline]
     fn drop(&mut self) {
         if LOCKS.with(|locks| locks.replace(locks.get() - 1)) == WAITING + 1 {

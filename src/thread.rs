@@ -12,14 +12,14 @@ pub(crate) type ThreadId = u64;
 
 struct Local {
     id: Cell<ThreadId>,
-    commitments: Cell<usize>,
+    holds: Cell<usize>,
     recency: Cell<u64>,
     allocated: Cell<usize>,
 }
 
 thread_local! {
     static LOCAL: Local =
-        const { Local { id: Cell::new(0), commitments: Cell::new(0), recency: Cell::new(0), allocated: Cell::new(0) } };
+        const { Local { id: Cell::new(0), holds: Cell::new(0), recency: Cell::new(0), allocated: Cell::new(0) } };
 }
 
 #[inline(always)]
@@ -64,24 +64,24 @@ pub(crate) fn has_allocated(bytes: usize, enough: usize) -> bool {
 }
 
 /// Something that this thread holds and others may be waiting for: a guard, or a turn.
-pub(crate) struct Commitment(PhantomData<*const ()>);
+pub(crate) struct ThreadHold(PhantomData<*const ()>);
 
-impl Commitment {
+impl ThreadHold {
     #[inline]
     pub(crate) fn new() -> Self {
-        LOCAL.with(|local| local.commitments.set(local.commitments.get() + 1));
+        LOCAL.with(|local| local.holds.set(local.holds.get() + 1));
         Self(PhantomData)
     }
 
     #[inline]
     pub(crate) fn any() -> bool {
-        LOCAL.with(|local| local.commitments.get() > 0)
+        LOCAL.with(|local| local.holds.get() > 0)
     }
 }
 
-impl Drop for Commitment {
+impl Drop for ThreadHold {
     #[inline]
     fn drop(&mut self) {
-        LOCAL.with(|local| local.commitments.set(local.commitments.get() - 1));
+        LOCAL.with(|local| local.holds.set(local.holds.get() - 1));
     }
 }

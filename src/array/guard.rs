@@ -9,28 +9,28 @@ use bytemuck::Pod;
 
 use crate::backend::os;
 use crate::error::{Error, Result};
-use crate::stream::Open;
+use crate::stream::RawGuard;
 
 /// Keeps an array resident and in place for reading on one stream, behind all earlier writes.
 ///
 /// Queue the work, then drop the guard: that does not wait for the work, and the runtime orders
 /// whatever comes next behind it. A guard that is forgotten leaks its array's block.
 pub struct ReadGuard<'s, T> {
-    pub(crate) open: Open<'s>,
+    pub(crate) raw: RawGuard<'s>,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<'s, T: Pod> ReadGuard<'s, T> {
     #[inline]
-    pub(crate) fn new(mut open: Open<'s>, len: usize) -> Self {
-        open.hold.commit();
-        Self::committed(open, len)
+    pub(crate) fn new(mut raw: RawGuard<'s>, len: usize) -> Self {
+        raw.borrow.commit();
+        Self::committed(raw, len)
     }
 
     #[inline(always)]
-    pub(crate) fn committed(open: Open<'s>, len: usize) -> Self {
-        Self { open, len, element: PhantomData }
+    pub(crate) fn committed(raw: RawGuard<'s>, len: usize) -> Self {
+        Self { raw, len, element: PhantomData }
     }
 
     /// The number of elements.
@@ -46,7 +46,7 @@ impl<'s, T: Pod> ReadGuard<'s, T> {
     /// The device address of the first element, or zero if there is none. It is valid for work
     /// that is queued on the guard's stream while the guard is open.
     pub fn address(&self) -> u64 {
-        self.open.hold.address as u64
+        self.raw.borrow.address as u64
     }
 
     /// The elements, on the host back end or the simulator. Completes the stream's work first.
@@ -58,8 +58,8 @@ impl<'s, T: Pod> ReadGuard<'s, T> {
     /// The elements are mapped, aligned and initialised while the guard is open, any bytes are a
     /// valid `T`, and no queued work conflicts with this guard's access.
     fn elements(&self, write: bool) -> Result<NonNull<[T]>> {
-        let (lane, address) = (&self.open.lane, self.open.hold.address);
-        let order = &lane.memory.order;
+        let (stream_state, address) = (&self.raw.stream_state, self.raw.borrow.address);
+        let order = &stream_state.memory.order;
         order.driver.check()?;
         if !order.driver.info().addressable {
             return Err(Error::Unsupported("the host cannot address this device's memory"));
@@ -67,8 +67,8 @@ impl<'s, T: Pod> ReadGuard<'s, T> {
         let Some(first) = NonNull::new(os::pointer(address).cast()) else {
             return Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), self.len));
         };
-        lane.refuse_capture()?;
-        order.finish(order.stamp(lane.id()))?;
+        stream_state.refuse_capture()?;
+        order.finish(order.stamp(stream_state.id()))?;
         order
             .driver
             .call(|device| device.host_access(address, self.len * size_of::<T>(), write))?;
@@ -110,7 +110,7 @@ impl<'s, T> Deref for WriteGuard<'s, T> {
 
 impl<T> fmt::Debug for ReadGuard<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = format_args!("{:#x}", self.open.hold.address);
+        let address = format_args!("{:#x}", self.raw.borrow.address);
         f.debug_struct("ReadGuard").field("address", &address).field("len", &self.len).finish()
     }
 }

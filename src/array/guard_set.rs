@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::Array;
 use super::guard::{ReadGuard, WriteGuard};
 use crate::error::Result;
-use crate::stream::{Access, Open, Opened, Stream, Want};
+use crate::stream::{Access, BorrowRequest, RawGuard, RawGuards, Stream};
 
 /// Asks [`Stream::guards`] for a [`ReadGuard`]. Made by [`Array::reading`].
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl Stream {
     /// ```
     #[inline(always)]
     pub fn guards<W: Wants>(&self, wants: W) -> Result<W::Guards<'_>> {
-        let guards = match wants.at_once(self) {
+        let guards = match wants.try_fast(self) {
             Some(guards) => guards,
             None => self.guards_slowly(&wants)?,
         };
@@ -64,7 +64,7 @@ impl Stream {
     fn guards_slowly<W: Wants>(&self, wants: &W) -> Result<W::Guards<'_>> {
         let mut list = List(SmallVec::new());
         wants.list(&mut list);
-        let mut opened = Open::all(&list.0, self)?;
+        let mut opened = RawGuard::all(&list.0, self)?;
         opened.reverse();
         Ok(wants.build(&mut Stack(opened)))
     }
@@ -77,7 +77,7 @@ pub trait Wants {
     type Guards<'s>;
 
     #[doc(hidden)]
-    fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>>;
+    fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>>;
 
     #[doc(hidden)]
     fn list<'a>(&'a self, list: &mut List<'a>);
@@ -87,10 +87,10 @@ pub trait Wants {
 }
 
 #[allow(unreachable_pub, reason = "having no name outside seals `Wants`")]
-pub struct List<'a>(SmallVec<[Want<'a>; 4]>);
+pub struct List<'a>(SmallVec<[BorrowRequest<'a>; 4]>);
 
 #[allow(unreachable_pub, reason = "having no name outside seals `Wants`")]
-pub struct Stack<'s>(Opened<'s>);
+pub struct Stack<'s>(RawGuards<'s>);
 
 impl<'s> Stack<'s> {
     fn pop<T: Pod>(&mut self, array: &Array<T>) -> ReadGuard<'s, T> {
@@ -102,8 +102,8 @@ impl<T: Pod> Wants for Reading<'_, T> {
     type Guards<'s> = ReadGuard<'s, T>;
 
     #[inline(always)]
-    fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-        self.0.guard_at_once(Access::Read, stream)
+    fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        self.0.guard_fast(Access::Read, stream)
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
@@ -119,8 +119,8 @@ impl<T: Pod> Wants for Writing<'_, T> {
     type Guards<'s> = WriteGuard<'s, T>;
 
     #[inline(always)]
-    fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-        self.array.guard_at_once(Access::Write, stream).map(WriteGuard)
+    fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        self.array.guard_fast(Access::Write, stream).map(WriteGuard)
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
@@ -140,8 +140,8 @@ impl<W: Wants> Wants for Vec<W> {
     type Guards<'s> = Vec<W::Guards<'s>>;
 
     #[inline(always)]
-    fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-        self.iter().map(|wants| wants.at_once(stream)).collect()
+    fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        self.iter().map(|wants| wants.try_fast(stream)).collect()
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
@@ -157,8 +157,8 @@ impl<W: Wants, const N: usize> Wants for [W; N] {
     type Guards<'s> = [W::Guards<'s>; N];
 
     #[inline(always)]
-    fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-        let each = self.each_ref().map(|wants| wants.at_once(stream));
+    fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        let each = self.each_ref().map(|wants| wants.try_fast(stream));
         each.iter().all(Option::is_some).then(|| each.map(|guards| guards.expect("all are there")))
     }
 
@@ -177,8 +177,8 @@ macro_rules! tuples {
             type Guards<'s> = ($($part::Guards<'s>,)+);
 
             #[inline(always)]
-            fn at_once<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-                Some(($(self.$field.at_once(stream)?,)+))
+            fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+                Some(($(self.$field.try_fast(stream)?,)+))
             }
 
             fn list<'a>(&'a self, list: &mut List<'a>) {

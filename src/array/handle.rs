@@ -4,131 +4,140 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::at_once;
+use super::fast_path;
 use crate::error::Result;
 use crate::log::event;
-use crate::memory::{Contents, Dead, HostCopy, Memory, Remains, Request, Share, Storage};
+use crate::memory::{
+    ArrayHeader, Contents, DeadBlock, DeviceState, Disposal, HeaderRef, HostCopy, Request,
+};
 use crate::nursery::Offer;
 use crate::space::{ALIGNMENT, Fit};
-use crate::stream::{OpenLane, Stream};
+use crate::stream::{Stream, StreamState};
 
-pub(crate) struct Handle(Share);
+pub(crate) struct Handle(HeaderRef);
 
 impl Handle {
     /// An array with a block for `bytes`, unless that is zero.
     #[inline(always)]
     pub(crate) fn allocate(
-        memory: &Arc<Memory>,
+        memory: &Arc<DeviceState>,
         bytes: usize,
         fit: Fit,
         stream: &Stream,
     ) -> Result<Self> {
-        match stream.sole_lane(memory) {
-            Some(lane) => Self::allocate_on(memory, bytes, fit, lane),
-            None => Self::allocate_on_this_threads_lane(memory, bytes, fit, stream),
+        match stream.usable_state(memory) {
+            Some(stream) => Self::allocate_on(memory, bytes, fit, stream),
+            None => Self::allocate_on_per_thread_stream(memory, bytes, fit, stream),
         }
     }
 
     #[cold]
-    fn allocate_on_this_threads_lane(
-        memory: &Arc<Memory>,
+    fn allocate_on_per_thread_stream(
+        memory: &Arc<DeviceState>,
         bytes: usize,
         fit: Fit,
         stream: &Stream,
     ) -> Result<Self> {
-        Self::allocate_on(memory, bytes, fit, &*stream.lane(memory)?)
+        Self::allocate_on(memory, bytes, fit, &*stream.state(memory)?)
     }
 
     #[inline(always)]
-    fn allocate_on(memory: &Arc<Memory>, bytes: usize, fit: Fit, lane: &OpenLane) -> Result<Self> {
+    fn allocate_on(
+        memory: &Arc<DeviceState>,
+        bytes: usize,
+        fit: Fit,
+        stream: &StreamState,
+    ) -> Result<Self> {
         let len = (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1);
         // With one stream at work there are no fences to keep apart, so a tight fit comes first.
-        let offer = if fit == Fit::Tight && memory.nurseries.others_are_empty(lane.id()) {
+        let offer = if fit == Fit::Tight && memory.nurseries.others_are_empty(stream.id()) {
             Offer::Nothing
         } else {
-            memory.nurseries.take(lane.id(), len, bytes > 0)
+            memory.nurseries.take(stream.id(), len, bytes > 0)
         };
-        let storage = match offer {
-            Offer::Block(Dead::Whole(storage)) => {
+        let header = match offer {
+            Offer::Block(DeadBlock::WithHeader(header)) => {
                 event!(TRACE, "malloc/nursery", bytes = len);
-                storage
+                header
             }
-            Offer::Spare(spare) if fit == Fit::Quick && at_once::fill(&spare, len, lane) => spare,
-            offer => return Self::allocate_slowly(bytes, fit, lane, offer),
+            Offer::Spare(spare) if fit == Fit::Quick && fast_path::fill(&spare, len, stream) => {
+                spare
+            }
+            offer => return Self::allocate_slowly(bytes, fit, stream, offer),
         };
-        memory.record(|log, driver| log.allocated(storage.index, bytes, lane.id(), driver));
-        Ok(Self::first(storage))
+        memory.record(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        Ok(Self::first(header))
     }
 
     #[inline(never)]
     fn allocate_slowly(
         bytes: usize,
         fit: Fit,
-        lane: &OpenLane,
-        offer: Offer<Dead, Arc<Storage>>,
+        stream: &StreamState,
+        offer: Offer<DeadBlock, Arc<ArrayHeader>>,
     ) -> Result<Self> {
-        let (memory, len) = (&lane.memory, bytes.next_multiple_of(ALIGNMENT));
+        let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
         if bytes == 0 {
-            return Ok(Self::first(Storage::new(memory)));
+            return Ok(Self::first(ArrayHeader::new(memory)));
         }
         let (spare, bare) = match offer {
             Offer::Spare(spare) => (Some(spare), None),
-            Offer::Block(bare) => (memory.nurseries.take_spare(lane.id()), Some(bare)),
-            Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(lane.id()), None),
+            Offer::Block(bare) => (memory.nurseries.take_spare(stream.id()), Some(bare)),
+            Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(stream.id()), None),
             Offer::Nothing => (None, None),
         };
-        let spare = spare.or_else(|| memory.pool().spare(memory, lane.id()));
-        let storage = spare.unwrap_or_else(|| Storage::new(memory));
-        let fenced = match bare.and_then(|bare| memory.pool().reassign(bare, storage.index)) {
+        let spare = spare.or_else(|| memory.pool().spare(memory, stream.id()));
+        let header = spare.unwrap_or_else(|| ArrayHeader::new(memory));
+        let fenced = match bare.and_then(|bare| memory.pool().reassign(bare, header.index)) {
             Some(fenced) => fenced,
-            None => Request::unguarded(len, fit, lane, storage.index, |request| {
-                lane.supply.obtain(request)
+            None => Request::unguarded(len, fit, stream, header.index, |request| {
+                stream.allocator.obtain(request)
             })
-            .inspect_err(|_| memory.record(|log, driver| log.failed(bytes, lane.id(), driver)))?,
+            .inspect_err(|_| memory.record(|log, driver| log.failed(bytes, stream.id(), driver)))?,
         };
-        let mut state = storage.lock();
+        let mut state = header.lock();
         state.set_block(fenced);
-        state.home = lane.id();
+        state.home = stream.id();
         drop(state);
-        memory.record(|log, driver| log.allocated(storage.index, bytes, lane.id(), driver));
-        Ok(Self::first(storage))
+        memory.record(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        Ok(Self::first(header))
     }
 
     /// An array with no block yet.
-    pub(crate) fn on_host(memory: &Arc<Memory>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
-        let storage = Storage::new(memory);
-        let mut state = storage.lock();
+    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
+        let header = ArrayHeader::new(memory);
+        let mut state = header.lock();
         state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
         (state.host, state.contents) = (Some(HostCopy::Original(data)), Contents::Set);
         drop(state);
-        Self::first(storage)
+        Self::first(header)
     }
 
     #[inline]
-    fn first(storage: Arc<Storage>) -> Self {
-        storage.touch();
-        storage.handles.store(1, Release);
-        Self(Share::owning(storage))
+    fn first(header: Arc<ArrayHeader>) -> Self {
+        header.touch();
+        header.handles.store(1, Release);
+        Self(HeaderRef::owning(header))
     }
 
     /// Another handle, if the array of that generation still has one.
-    pub(crate) fn revive(storage: Arc<Storage>, generation: u64) -> Option<Self> {
-        let state = storage.lock();
-        if state.generation != generation || storage.handles() == 0 {
+    pub(crate) fn revive(header: Arc<ArrayHeader>, generation: u64) -> Option<Self> {
+        let state = header.lock();
+        if state.generation != generation || header.handles() == 0 {
             return None;
         }
-        storage.handles.fetch_add(1, Relaxed);
+        header.handles.fetch_add(1, Relaxed);
         drop(state);
         // SAFETY: the handle was counted while the array was alive.
-        Some(Self(unsafe { Share::of(&storage) }))
+        Some(Self(unsafe { HeaderRef::of(&header) }))
     }
 }
 
 impl Deref for Handle {
-    type Target = Arc<Storage>;
+    type Target = Arc<ArrayHeader>;
 
     #[inline]
-    fn deref(&self) -> &Arc<Storage> {
+    fn deref(&self) -> &Arc<ArrayHeader> {
         &self.0
     }
 }
@@ -141,7 +150,7 @@ impl Clone for Handle {
             std::process::abort();
         }
         // SAFETY: the handle was counted while `self` kept the array alive.
-        Self(unsafe { Share::of(self) })
+        Self(unsafe { HeaderRef::of(self) })
     }
 }
 
@@ -149,9 +158,9 @@ impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
         self.prefetch();
-        match at_once::die(self) {
+        match fast_path::die(self) {
             // SAFETY: this handle saw the death, and is being dropped.
-            Some((work, len)) => unsafe { self.0.inherit() }.bury(Remains::ForNursery(work, len)),
+            Some((work, len)) => unsafe { self.0.inherit() }.recycle(Disposal::Nursery(work, len)),
             None => self.end(),
         }
     }
@@ -161,22 +170,22 @@ impl Handle {
     /// Only its drop calls this.
     #[inline(never)]
     fn end(&mut self) {
-        let storage = &**self.0;
-        let handles = &storage.handles;
+        let header = &**self.0;
+        let handles = &header.handles;
         let leave_others =
             || handles.fetch_update(AcqRel, Acquire, |n| (n > 1).then(|| n - 1)).is_ok();
-        if leave_others() || storage.memory.driver().forked() {
+        if leave_others() || header.memory.driver().forked() {
             return;
         }
-        let state = storage.lock();
+        let state = header.lock();
         // A weak handle may have been upgraded before the lock was ours.
         if leave_others() {
             return;
         }
         handles.store(0, Release);
-        if state.claims.is_empty() {
+        if state.borrows.is_empty() {
             // SAFETY: this was the last handle, there is no claim, and the handle is being dropped.
-            unsafe { self.0.bury(state) };
+            unsafe { self.0.recycle(state) };
         }
     }
 }

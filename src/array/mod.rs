@@ -1,6 +1,6 @@
 //! Arrays: typed handles, views, and the guards through which their data is reached.
 
-mod at_once;
+mod fast_path;
 mod guard;
 mod guard_set;
 mod handle;
@@ -24,9 +24,9 @@ use self::handle::Handle;
 pub use self::pin::Pin;
 pub use self::weak::WeakArray;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Source, Storage};
+use crate::memory::{ArrayHeader, DeviceState, Source};
 use crate::space::{ALIGNMENT, Fit};
-use crate::stream::{Access, Open, Purpose, Stream, Want};
+use crate::stream::{Access, BorrowRequest, Purpose, RawGuard, Stream};
 
 /// A managed array of plain elements, or a view of one.
 ///
@@ -93,7 +93,7 @@ impl<T: Pod> AsRef<[u8]> for AsBytes<T> {
 impl<T: Pod> Array<T> {
     #[inline(always)]
     pub(crate) fn allocate(
-        memory: &Arc<Memory>,
+        memory: &Arc<DeviceState>,
         len: usize,
         fit: Fit,
         stream: &Stream,
@@ -104,7 +104,7 @@ impl<T: Pod> Array<T> {
     }
 
     #[track_caller]
-    pub(crate) fn on_host(memory: &Arc<Memory>, data: Vec<T>) -> Result<Self>
+    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Vec<T>) -> Result<Self>
     where
         T: Send,
     {
@@ -168,7 +168,7 @@ impl<T: Pod> Array<T> {
         self.handle.lock_unless_forked().is_some_and(|state| {
             let unwatched =
                 state.notes.as_ref().is_none_or(|notes| Arc::strong_count(&notes.watchers) == 1);
-            self.handle.handles() == 1 && state.claims.is_empty() && unwatched
+            self.handle.handles() == 1 && state.borrows.is_empty() && unwatched
         })
     }
 
@@ -202,30 +202,30 @@ impl<T: Pod> Array<T> {
 
     #[inline(always)]
     fn guard<'s>(&self, access: Access, stream: &'s Stream) -> Result<ReadGuard<'s, T>> {
-        let open = match Open::at_once(&self.want(access), stream) {
-            Some(open) => open,
+        let raw = match RawGuard::try_fast(&self.want(access), stream) {
+            Some(raw) => raw,
             None => self.open_and_commit(access, stream)?,
         };
-        Ok(ReadGuard::committed(open, self.len))
+        Ok(ReadGuard::committed(raw, self.len))
     }
 
     #[cold]
-    fn open_and_commit<'s>(&self, access: Access, stream: &'s Stream) -> Result<Open<'s>> {
-        let mut open = Open::one(&self.want(access), stream)?;
-        open.hold.commit();
-        Ok(open)
+    fn open_and_commit<'s>(&self, access: Access, stream: &'s Stream) -> Result<RawGuard<'s>> {
+        let mut raw = RawGuard::one(&self.want(access), stream)?;
+        raw.borrow.commit();
+        Ok(raw)
     }
 
     #[inline(always)]
-    fn guard_at_once<'s>(&self, access: Access, stream: &'s Stream) -> Option<ReadGuard<'s, T>> {
-        Some(ReadGuard::committed(Open::at_once(&self.want(access), stream)?, self.len))
+    fn guard_fast<'s>(&self, access: Access, stream: &'s Stream) -> Option<ReadGuard<'s, T>> {
+        Some(ReadGuard::committed(RawGuard::try_fast(&self.want(access), stream)?, self.len))
     }
 
     #[inline]
-    pub(crate) fn want(&self, access: Access) -> Want<'_> {
+    pub(crate) fn want(&self, access: Access) -> BorrowRequest<'_> {
         let access =
             if access == Access::Overwrite && !self.whole { Access::Write } else { access };
-        Want { storage: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
+        BorrowRequest { header: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
     }
 
     #[cfg(feature = "cufft")]
@@ -247,7 +247,7 @@ impl<T> Array<T> {
         }
     }
 
-    pub(crate) fn storage(&self) -> &Arc<Storage> {
+    pub(crate) fn header(&self) -> &Arc<ArrayHeader> {
         &self.handle
     }
 }

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 
 use super::Array;
 use crate::error::Result;
-use crate::memory::{Patience, Storage};
-use crate::stream::{Access, Hold, OpenLane, Purpose, Stream, Want};
+use crate::memory::{ArrayHeader, WaitState};
+use crate::stream::{Access, Borrow, BorrowRequest, Purpose, Stream, StreamState};
 
 /// Keeps an array at one device address, for code that holds on to raw pointers.
 ///
@@ -32,22 +32,22 @@ use crate::stream::{Access, Hold, OpenLane, Purpose, Stream, Want};
 /// ```
 pub struct Pin {
     users: SmallVec<[User; 1]>,
-    storage: Arc<Storage>,
+    header: Arc<ArrayHeader>,
     range: Range<usize>,
 }
 
 /// One stream of a pin. The hold drops before the lane.
 struct User {
-    hold: Hold,
-    lane: Arc<OpenLane>,
+    borrow: Borrow,
+    stream_state: Arc<StreamState>,
     waited: bool,
 }
 
 impl<T: Pod> Array<T> {
     /// Pins the array for use on `stream`. It counts as written from then on.
     pub fn pin(&self, stream: &Stream) -> Result<Pin> {
-        let (storage, range) = (Arc::clone(&self.handle), self.bytes());
-        let mut pin = Pin { users: SmallVec::new(), storage, range };
+        let (header, range) = (Arc::clone(&self.handle), self.bytes());
+        let mut pin = Pin { users: SmallVec::new(), header, range };
         pin.add_stream(stream)?;
         Ok(pin)
     }
@@ -56,7 +56,7 @@ impl<T: Pod> Array<T> {
 impl Pin {
     /// The device address of the first element, or zero if there is none.
     pub fn address(&self) -> u64 {
-        self.users.first().map_or(0, |user| user.hold.address as u64)
+        self.users.first().map_or(0, |user| user.borrow.address as u64)
     }
 
     /// Names one more stream that uses the address, and puts it behind the others' work so far.
@@ -71,18 +71,23 @@ impl Pin {
     }
 
     fn name(&mut self, stream: &Stream, purpose: Purpose) -> Result<()> {
-        let lane = stream.lane(&self.storage.memory)?;
+        let stream_state = stream.state(&self.header.memory)?;
         let waited = purpose == Purpose::Pin;
-        let named = self.users.iter().position(|user| user.lane.name == lane.name);
-        let empty = self.users.first().is_some_and(|user| user.hold.address == 0);
+        let named = self.users.iter().position(|user| user.stream_state.name == stream_state.name);
+        let empty = self.users.first().is_some_and(|user| user.borrow.address == 0);
         if empty || named.is_some_and(|named| self.users[named].waited || !waited) {
             return Ok(());
         }
-        let (storage, range) = (&self.storage, self.range.clone());
-        let want = Want { storage, range, access: Access::Write, purpose };
-        let mut hold = Hold::open(&want, &lane, &mut Patience::new(&lane.memory), &mut || ())?;
-        hold.commit();
-        let user = User { hold, lane: Arc::clone(&lane), waited };
+        let (header, range) = (&self.header, self.range.clone());
+        let want = BorrowRequest { header, range, access: Access::Write, purpose };
+        let mut borrow = Borrow::open(
+            &want,
+            &stream_state,
+            &mut WaitState::new(&stream_state.memory),
+            &mut || (),
+        )?;
+        borrow.commit();
+        let user = User { borrow, stream_state: Arc::clone(&stream_state), waited };
         match named {
             Some(named) => self.users[named] = user,
             None => self.users.push(user),

@@ -6,7 +6,7 @@ use super::Array;
 use crate::error::{Error, Result};
 use crate::memory::{Contents, HostCopy, Request};
 use crate::space::Fit;
-use crate::stream::{Granted, Stream, obtain};
+use crate::stream::{Stream, UnusedBlock, obtain};
 
 impl<T: Pod> Array<T> {
     /// Gives the device's copy to the nursery now, though handles remain. Through a view it frees
@@ -55,12 +55,12 @@ impl<T: Pod> Array<T> {
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
     /// that a later guard has less to wait for.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
-        let (storage, memory) = (&self.handle, &*self.handle.memory);
-        let lane = stream.lane(&storage.memory)?;
-        let mut granted = Granted { memory, block: None };
-        storage.touch();
+        let (header, memory) = (&self.handle, &*self.handle.memory);
+        let stream_state = stream.state(&header.memory)?;
+        let mut granted = UnusedBlock { memory, block: None };
+        header.touch();
         loop {
-            let mut state = storage.lock();
+            let mut state = header.lock();
             if state.contents == Contents::Freed {
                 return Err(Error::Freed);
             }
@@ -75,9 +75,10 @@ impl<T: Pod> Array<T> {
             }
             let len = state.capacity;
             drop(state);
-            let obtained = Request::unguarded(len, Fit::Quick, &lane, storage.index, |request| {
-                obtain(&lane, request)
-            });
+            let obtained =
+                Request::unguarded(len, Fit::Quick, &stream_state, header.index, |request| {
+                    obtain(&stream_state, request)
+                });
             granted.block = Some(obtained?);
         }
     }

@@ -9,12 +9,12 @@ use gpugc_collector::{Trace, Tracer};
 
 use super::Array;
 use super::handle::Handle;
-use crate::memory::Memory;
+use crate::memory::DeviceState;
 use crate::space::Owner;
 
 /// Names an array, or a view of one, without keeping it alive. Made by [`Array::downgrade`].
 pub struct WeakArray<T> {
-    memory: Weak<Memory>,
+    memory: Weak<DeviceState>,
     index: Owner,
     generation: u64,
     watcher: Arc<()>,

@@ -88,11 +88,11 @@ unsafe impl Device for HostDevice {
         unsafe { os::release(address, len) }.inspect(|()| self.gave(len))
     }
 
-    fn allocate_pinned(&self, len: usize) -> Result<Option<Address>> {
+    fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>> {
         Ok(os::allocate(len))
     }
 
-    unsafe fn free_pinned(&self, address: Address, len: usize) -> Result<()> {
+    unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()> {
         // SAFETY: the caller gives back a whole buffer that it has finished with.
         unsafe { os::release(address, len) }
     }

@@ -109,8 +109,8 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     fn allocate(&self, len: usize) -> Result<Option<Address>>;
     unsafe fn free(&self, address: Address, len: usize) -> Result<()>;
 
-    fn allocate_pinned(&self, len: usize) -> Result<Option<Address>>;
-    unsafe fn free_pinned(&self, address: Address, len: usize) -> Result<()>;
+    fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>>;
+    unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()>;
     /// Announces that the host is about to touch pinned or device memory, for a back end that
     /// checks that all conflicting work is known to have finished.
     fn host_access(&self, _address: Address, _len: usize, _write: bool) -> Result<()> {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::report::{growth, section};
 use crate::error::{Error, Result};
 use crate::info::{ArrayInfo, ResourceInfo};
-use crate::memory::Storage;
+use crate::memory::ArrayHeader;
 use crate::runtime::Runtime;
 use crate::size::Bytes;
 
@@ -58,9 +58,9 @@ impl Runtime {
         }
         let memory = self.memory();
         self.perform_gc()?;
-        let identity = |storage: Arc<Storage>| {
-            let state = storage.lock();
-            storage.holds_data(&state).then_some((storage.index, state.generation))
+        let identity = |header: Arc<ArrayHeader>| {
+            let state = header.lock();
+            header.holds_data(&state).then_some((header.index, state.generation))
         };
         let old: FxHashSet<_> = memory.table.iter().filter_map(identity).collect();
         let old_resources = self.resources().by_kind();
@@ -73,10 +73,10 @@ impl Runtime {
         self.perform_gc()?;
 
         let mut leaks = Leaks::default();
-        for storage in memory.table.iter() {
-            let state = storage.lock();
-            if storage.holds_data(&state) && !old.contains(&(storage.index, state.generation)) {
-                leaks.arrays.push(storage.describe(&state));
+        for header in memory.table.iter() {
+            let state = header.lock();
+            if header.holds_data(&state) && !old.contains(&(header.index, state.generation)) {
+                leaks.arrays.push(header.describe(&state));
             }
         }
         leaks.arrays.sort_by_key(|array| Reverse(array.bytes));

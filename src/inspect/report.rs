@@ -93,7 +93,7 @@ impl Runtime {
         report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block {
             None => report.off_device_bytes += state.capacity,
             Some(_) if state.is_pinned() => report.pinned_bytes += state.capacity,
-            Some(_) if !state.claims.is_empty() => report.guarded_bytes += state.capacity,
+            Some(_) if !state.borrows.is_empty() => report.guarded_bytes += state.capacity,
             Some(_) => {}
         });
         let survey = super::retainers::survey(self);

@@ -89,24 +89,24 @@ impl Runtime {
     /// # Ok::<(), gpugc::Error>(())
     /// ```
     pub fn why<T>(&self, array: &Array<T>) -> Why {
-        let (objects, storage) = (Objects::of(self), array.storage());
-        let held = objects.holdings().remove(&id(Arc::as_ptr(storage))).unwrap_or_default();
+        let (objects, header) = (Objects::of(self), array.header());
+        let held = objects.holdings().remove(&id(Arc::as_ptr(header))).unwrap_or_default();
         let mut leaves = objects.nodes.iter().flat_map(|node| &node.leaves);
         let asked_from_outside = !leaves.any(|leaf| leaf.1 == id(ptr::from_ref(array)));
         // After a fork, the lock may belong to a thread that no longer exists.
-        let state = (!storage.memory.driver().forked()).then(|| storage.lock());
-        let claims = |wanted: fn(Holder) -> bool| {
-            let claims = state.iter().flat_map(|state| state.claims.iter());
-            claims.filter(|claim| wanted(claim.holder)).count()
+        let state = (!header.memory.driver().forked()).then(|| header.lock());
+        let borrows = |wanted: fn(Holder) -> bool| {
+            let borrows = state.iter().flat_map(|state| state.borrows.iter());
+            borrows.filter(|record| wanted(record.holder)).count()
         };
         let explained = held.handles + usize::from(asked_from_outside);
         Why {
             path: held.nearest.map(|place| objects.path(place)),
             dead_cycle: held.handles > 0 && held.owner == Owner::Nobody,
-            outside_handles: storage.handles().saturating_sub(explained),
-            guards: claims(|holder| matches!(holder, Holder::Guard(_))),
-            pins: claims(|holder| holder == Holder::Pin),
-            graphs: claims(|holder| holder == Holder::Graph),
+            outside_handles: header.handles().saturating_sub(explained),
+            guards: borrows(|holder| matches!(holder, Holder::Guard(_))),
+            pins: borrows(|holder| holder == Holder::Pin),
+            graphs: borrows(|holder| holder == Holder::Graph),
             unread_heaps: objects.unread_heaps,
         }
     }
@@ -147,16 +147,16 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
         return survey;
     }
     let mut retained = FxHashMap::<usize, Vec<(usize, Place)>>::default();
-    for storage in rt.memory().table.iter() {
-        let Some(held) = holdings.get(&id(Arc::as_ptr(&storage))) else { continue };
-        let state = storage.lock();
+    for header in rt.memory().table.iter() {
+        let Some(held) = holdings.get(&id(Arc::as_ptr(&header))) else { continue };
+        let state = header.lock();
         let Some(bytes) = state.block.as_ref().map(|block| block.len) else { continue };
         match (held.owner, held.nearest) {
-            _ if held.handles < storage.handles() || state.is_pinned() => {}
+            _ if held.handles < header.handles() || state.is_pinned() => {}
             (Owner::Root(root), Some(place)) => {
                 retained.entry(root).or_default().push((bytes, place))
             }
-            (Owner::Nobody, _) if state.claims.is_empty() => {
+            (Owner::Nobody, _) if state.borrows.is_empty() => {
                 survey.garbage_bytes += bytes;
                 survey.garbage_arrays += 1;
             }

@@ -68,11 +68,11 @@ impl Runtime {
             return Snapshot::default();
         }
         let mut pool = memory.pool();
-        pool.collect_mail(memory, None);
+        pool.free_deferred(memory, None);
         for (range, occupant) in pool.pages.space.mapped_spans() {
             let array = occupant.and_then(|occupant| {
-                with_holder(memory, &occupant, |storage, state| {
-                    storage.holds_data(state).then(|| storage.describe(state))
+                with_holder(memory, &occupant, |header, state| {
+                    header.holds_data(state).then(|| header.describe(state))
                 })?
             });
             let state = match &array {

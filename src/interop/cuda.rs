@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use crate::array::{ReadGuard, WriteGuard, elements_in};
 use crate::backend::{RawStream, cuda};
 use crate::error::{Error, Result};
-use crate::stream::{Open, Stream};
+use crate::stream::{RawGuard, Stream};
 
 /// A [`ReadGuard`] in the form that cudarc's copies, launches, cuBLAS and cuFFT take.
 ///
@@ -23,7 +23,7 @@ use crate::stream::{Open, Stream};
 /// of blocking the host until that stream is idle. cudarc's launch builder does not show its
 /// stream, so there it must be the guard's; [`Stream::launch`] checks that.
 pub struct CudaRead<'g, T> {
-    open: &'g Open<'g>,
+    raw: &'g RawGuard<'g>,
     stream: &'g Arc<CudaStream>,
     len: usize,
     element: PhantomData<fn() -> T>,
@@ -45,17 +45,12 @@ impl<T: Pod> ReadGuard<'_, T> {
     ///
     /// Any bytes are a valid `U`, and it has no padding.
     pub unsafe fn cuda_as<U: DeviceRepr>(&self) -> Result<CudaRead<'_, U>> {
-        self.view(elements_in::<U>(self.open.hold.address, self.len() * size_of::<T>())?)
+        self.view(elements_in::<U>(self.raw.borrow.address, self.len() * size_of::<T>())?)
     }
 
     fn view<U>(&self, len: usize) -> Result<CudaRead<'_, U>> {
-        self.open.lane.memory.driver().check()?;
-        Ok(CudaRead {
-            open: &self.open,
-            stream: self.open.stream.cuda()?,
-            len,
-            element: PhantomData,
-        })
+        self.raw.stream_state.memory.driver().check()?;
+        Ok(CudaRead { raw: &self.raw, stream: self.raw.stream.cuda()?, len, element: PhantomData })
     }
 }
 
@@ -90,14 +85,14 @@ impl<T> fmt::Debug for CudaWrite<'_, T> {
 
 impl<'g, T> CudaRead<'g, T> {
     fn pointer<'a>(&self, user: &'a CudaStream) -> (sys::CUdeviceptr, SyncOnDrop<'a>) {
-        let (open, address) = (self.open, self.open.hold.address as sys::CUdeviceptr);
+        let (raw, address) = (self.raw, self.raw.borrow.address as sys::CUdeviceptr);
         if user == &**self.stream || address == 0 {
             return (address, SyncOnDrop::Sync(None));
         }
-        let order = &open.lane.memory.order;
+        let order = &raw.stream_state.memory.order;
         // The guard's stream is behind the array's own fences too, unless it is capturing.
-        let mut fences = open.hold.storage.lock().usage.all();
-        fences.add(order.stamp(open.lane.id()));
+        let mut fences = raw.borrow.header.lock().usage.all();
+        fences.add(order.stamp(raw.stream_state.id()));
         let raw = RawStream(user.cu_stream().expose_provenance());
         let ordered = fences.iter().try_for_each(|stamp| order.wait_on_foreign(raw, stamp));
         order.driver.in_cleanup(ordered.or_else(|_| order.finish_all(&fences)));
@@ -107,7 +102,7 @@ impl<'g, T> CudaRead<'g, T> {
     }
 
     fn argument(&self) -> &'g usize {
-        &self.open.hold.address
+        &self.raw.borrow.address
     }
 }
 
@@ -209,8 +204,8 @@ impl<'a> Launch<'a> {
 
     #[inline]
     fn push_guard<T>(&mut self, guard: &'a ReadGuard<T>) -> &mut Self {
-        self.wrong_stream |= !guard.open.stream.is(self.stream);
-        self.push(&guard.open.hold.address)
+        self.wrong_stream |= !guard.raw.stream.is(self.stream);
+        self.push(&guard.raw.borrow.address)
     }
 }
 

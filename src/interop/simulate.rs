@@ -72,18 +72,20 @@ impl<'a> SimLaunch<'a> {
         if self.wrong_stream {
             return Err(Error::WrongStream);
         }
-        let lane = self.stream.lane(self.stream.memory())?;
-        let driver = lane.memory.driver();
+        let stream_state = self.stream.state(self.stream.memory())?;
+        let driver = stream_state.memory.driver();
         let device = driver.device::<SimDevice>();
         let device =
             device.ok_or(Error::Unsupported("only the simulator runs simulated kernels"))?;
         // SAFETY: guards of this stream, or the caller's pins, keep the ranges valid and ordered.
-        driver.call(|_| unsafe { device.launch(lane.raw(), &self.inputs, &self.outputs, kernel) })
+        driver.call(|_| unsafe {
+            device.launch(stream_state.raw(), &self.inputs, &self.outputs, kernel)
+        })
     }
 
     fn range<T: bytemuck::Pod>(&mut self, guard: &ReadGuard<T>) -> (Address, usize) {
-        self.wrong_stream |= !guard.open.stream.is(self.stream);
-        (guard.open.hold.address, guard.len() * size_of::<T>())
+        self.wrong_stream |= !guard.raw.stream.is(self.stream);
+        (guard.raw.borrow.address, guard.len() * size_of::<T>())
     }
 }
 

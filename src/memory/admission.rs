@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::Process;
-use crate::thread::Commitment;
+use crate::thread::ThreadHold;
 
 const LEASE: Duration = Duration::from_millis(50);
 const MOST_EXTENSIONS: u32 = 20;
 
-pub(crate) struct Turnstile {
+pub(crate) struct AdmissionQueue {
     /// Someone has lately waited for other threads' guards, so even resident arrays queue.
     contended: AtomicBool,
     process: Process,
@@ -32,7 +32,7 @@ struct Queue {
     last_wait: Instant,
 }
 
-impl Turnstile {
+impl AdmissionQueue {
     pub(crate) fn new() -> Self {
         let now = Instant::now();
         let queue = Queue { next: 0, serving: 0, lease_ends: now, extensions: 0, last_wait: now };
@@ -73,7 +73,7 @@ impl Turnstile {
         if self.is_contended() && queue.last_wait.elapsed() > 2 * LEASE {
             self.contended.store(false, Relaxed);
         }
-        Some(Turn { turnstile: self, ticket, _commitment: Commitment::new() })
+        Some(Turn { admission: self, ticket, _hold: ThreadHold::new() })
     }
 
     fn serve_next(&self, queue: &mut Queue) {
@@ -84,14 +84,14 @@ impl Turnstile {
 }
 
 pub(crate) struct Turn<'m> {
-    turnstile: &'m Turnstile,
+    admission: &'m AdmissionQueue,
     ticket: u64,
-    _commitment: Commitment,
+    _hold: ThreadHold,
 }
 
 impl Turn<'_> {
     pub(crate) fn renew(&self) {
-        let mut queue = self.turnstile.queue.0.lock();
+        let mut queue = self.admission.queue.0.lock();
         if queue.serving == self.ticket {
             queue.lease_ends = Instant::now() + LEASE;
         }
@@ -100,10 +100,10 @@ impl Turn<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        if self.turnstile.process.is_current() {
-            let mut queue = self.turnstile.queue.0.lock();
+        if self.admission.process.is_current() {
+            let mut queue = self.admission.queue.0.lock();
             if queue.serving == self.ticket {
-                self.turnstile.serve_next(&mut queue);
+                self.admission.serve_next(&mut queue);
             }
         }
     }
@@ -117,11 +117,11 @@ mod tests {
 
     #[test]
     fn a_lease_lasts_while_the_runtime_is_busy_but_not_for_ever() {
-        let turnstile = Turnstile::new();
-        let mut turns = vec![turnstile.enter(|| false)];
+        let admission = AdmissionQueue::new();
+        let mut turns = vec![admission.enter(|| false)];
         for (busy_for, expected) in [(2, 3), (u32::MAX, MOST_EXTENSIONS)] {
             let looks = Cell::new(0);
-            turns.push(turnstile.enter(|| looks.replace(looks.get() + 1) < busy_for));
+            turns.push(admission.enter(|| looks.replace(looks.get() + 1) < busy_for));
             assert_eq!(looks.get(), expected);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::order::LaneRef;
+use crate::order::StreamRef;
 use crate::thread::ThreadId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,11 +12,11 @@ pub(crate) enum Holder {
     Graph,
 }
 
-pub(crate) struct Claim {
+pub(crate) struct BorrowRecord {
     pub(crate) range: Range<usize>,
     pub(crate) writes: bool,
     pub(crate) holder: Holder,
-    pub(crate) lane: LaneRef,
+    pub(crate) stream: StreamRef,
     /// The count of stamps when the lane was put behind them, if it was.
     pub(crate) ordered_at: Option<u32>,
 }
@@ -34,44 +34,44 @@ impl Place {
 /// The count comes first, since it is all that an array's death reads.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Claims {
+pub(crate) struct Borrows {
     count: usize,
-    first: Option<Claim>,
+    first: Option<BorrowRecord>,
     more: Option<Box<More>>,
 }
 
 #[derive(Default)]
 struct More {
-    places: Vec<Option<Claim>>,
+    places: Vec<Option<BorrowRecord>>,
     vacant: Vec<usize>,
 }
 
-impl Claims {
+impl Borrows {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.count == 0
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Claim> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &BorrowRecord> {
         self.first.iter().chain(self.more.iter().flat_map(|more| more.places.iter().flatten()))
     }
 
     #[inline(always)]
-    pub(crate) fn add(&mut self, claim: Claim) -> Place {
+    pub(crate) fn add(&mut self, record: BorrowRecord) -> Place {
         self.count += 1;
         if self.count > 1 && self.first.is_some() {
-            return self.add_another(claim);
+            return self.add_another(record);
         }
-        self.first = Some(claim);
+        self.first = Some(record);
         Place::FIRST
     }
 
     #[cold]
-    fn add_another(&mut self, claim: Claim) -> Place {
+    fn add_another(&mut self, record: BorrowRecord) -> Place {
         let More { places, vacant } = &mut **self.more.get_or_insert_default();
         let index = vacant.pop().unwrap_or(places.len());
         places.resize_with(places.len().max(index + 1), || None);
-        places[index] = Some(claim);
+        places[index] = Some(record);
         Place(index + 1)
     }
 
@@ -80,28 +80,28 @@ impl Claims {
     pub(crate) fn remove_sole(&mut self) -> bool {
         debug_assert!(self.count == 1 && self.first.is_some());
         self.count = 0;
-        self.first.take().is_none_or(|claim| claim.writes)
+        self.first.take().is_none_or(|record| record.writes)
     }
 
     #[inline(always)]
-    pub(crate) fn remove(&mut self, place: Place) -> Option<Claim> {
-        let claim = match place.0.checked_sub(1) {
+    pub(crate) fn remove(&mut self, place: Place) -> Option<BorrowRecord> {
+        let record = match place.0.checked_sub(1) {
             None => self.first.take(),
             Some(index) => self.remove_another(index),
         }?;
         self.count -= 1;
-        Some(claim)
+        Some(record)
     }
 
     #[cold]
-    fn remove_another(&mut self, index: usize) -> Option<Claim> {
+    fn remove_another(&mut self, index: usize) -> Option<BorrowRecord> {
         let More { places, vacant } = &mut **self.more.as_mut()?;
-        let claim = places[index].take();
+        let record = places[index].take();
         vacant.push(index);
         if vacant.len() == places.len() {
             places.clear();
             vacant.clear();
         }
-        claim
+        record
     }
 }

@@ -3,20 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::Memory;
+use super::DeviceState;
 use super::borrows::Holder;
-use super::header::Storage;
-use super::state::{Contents, State};
+use super::header::ArrayHeader;
+use super::state::{ArrayState, Contents};
 use crate::info::ArrayInfo;
 
-impl Storage {
+impl ArrayHeader {
     /// Whether it is a live array that holds memory, on the device or the host.
-    pub(crate) fn holds_data(&self, state: &State) -> bool {
-        let alive = self.handles() > 0 || !state.claims.is_empty();
+    pub(crate) fn holds_data(&self, state: &ArrayState) -> bool {
+        let alive = self.handles() > 0 || !state.borrows.is_empty();
         alive && state.capacity > 0 && (state.contents != Contents::Freed || state.block.is_some())
     }
 
-    pub(crate) fn describe(&self, state: &State) -> ArrayInfo {
+    pub(crate) fn describe(&self, state: &ArrayState) -> ArrayInfo {
         let source = self.source().map(|source| format!("{}:{}", source.file(), source.line()));
         ArrayInfo {
             bytes: state.capacity,
@@ -24,28 +24,28 @@ impl Storage {
             source: source.unwrap_or_default(),
             resident: state.block.is_some(),
             handles: self.handles(),
-            guarded: state.claims.iter().any(|claim| matches!(claim.holder, Holder::Guard(_))),
+            guarded: state.borrows.iter().any(|record| matches!(record.holder, Holder::Guard(_))),
             pinned: state.is_pinned(),
         }
     }
 }
 
-impl Memory {
+impl DeviceState {
     /// The largest arrays, those on the device first. `visit` sees every array on the way.
     pub(crate) fn largest_arrays(
         &self,
         count: usize,
-        mut visit: impl FnMut(&State),
+        mut visit: impl FnMut(&ArrayState),
     ) -> Vec<ArrayInfo> {
         let mut largest = BinaryHeap::new();
-        for storage in self.table.iter() {
-            let state = storage.lock();
-            if storage.holds_data(&state) {
+        for header in self.table.iter() {
+            let state = header.lock();
+            if header.holds_data(&state) {
                 visit(&state);
                 largest.push(Reverse((
                     state.block.is_some(),
                     state.capacity,
-                    Reverse(storage.index),
+                    Reverse(header.index),
                 )));
                 if largest.len() > count {
                     largest.pop();
@@ -53,9 +53,9 @@ impl Memory {
             }
         }
         let describe = |Reverse((_, _, Reverse(index)))| {
-            let storage = self.table.get(index)?;
-            let state = storage.lock();
-            storage.holds_data(&state).then(|| storage.describe(&state))
+            let header = self.table.get(index)?;
+            let state = header.lock();
+            header.holds_data(&state).then(|| header.describe(&state))
         };
         largest.into_sorted_vec().into_iter().filter_map(describe).collect()
     }

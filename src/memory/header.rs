@@ -1,10 +1,10 @@
 //! An array's header, and where it goes when the array dies.
 //!
 //! The `Arc` keeps only the header's memory; the array lives while it has a handle or a claim.
-//! All of those have one count of the `Arc` between them, a [`Share`], which passes to whichever is
-//! last. The count of handles reaches zero only under the array's lock, which makes exactly one
-//! thread, the last handle's or the last claim's, see the death. A dead array's header goes to the
-//! nursery with its block, so that reusing both takes one lock and no host allocation.
+//! All of those have one count of the `Arc` between them, a [`HeaderRef`], which passes to
+//! whichever is last. The count of handles reaches zero only under the array's lock, which makes
+//! exactly one thread, the last handle's or the last claim's, see the death. A dead array's header
+//! goes to the nursery with its block, so that reusing both takes one lock and no host allocation.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use super::at_once::Plain;
-use super::state::State;
-use super::{Dead, Memory};
+use super::fast_path::FastPathState;
+use super::state::ArrayState;
+use super::{DeadBlock, DeviceState};
 use crate::backend::os;
 use crate::log::event;
-use crate::order::{Lane, Stamp};
+use crate::order::{Stamp, StreamId};
 use crate::space::{Block, Owner, SpanId};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard, SilentGuard};
 
@@ -30,8 +30,8 @@ const HOT_LINES: usize = 3;
 
 /// Aligned so that two threads' arrays share no cache line.
 #[repr(C, align(64))]
-pub(crate) struct Storage {
-    pub(crate) memory: Arc<Memory>,
+pub(crate) struct ArrayHeader {
+    pub(crate) memory: Arc<DeviceState>,
     pub(crate) index: Owner,
     /// Where its block was when it last died.
     last_span: AtomicU32,
@@ -39,11 +39,11 @@ pub(crate) struct Storage {
     recency: AtomicU64,
     /// The call that made the array, or null.
     source: AtomicPtr<Location<'static>>,
-    state: Mutex<State>,
+    state: Mutex<ArrayState>,
 }
 
-impl Storage {
-    pub(crate) fn new(memory: &Arc<Memory>) -> Arc<Self> {
+impl ArrayHeader {
+    pub(crate) fn new(memory: &Arc<DeviceState>) -> Arc<Self> {
         memory.table.insert(|index, generation| Self {
             memory: Arc::clone(memory),
             index,
@@ -51,27 +51,27 @@ impl Storage {
             handles: AtomicUsize::new(0),
             recency: AtomicU64::new(0),
             source: AtomicPtr::default(),
-            state: Mutex::new(State::new(generation, memory.lanes.moves)),
+            state: Mutex::new(ArrayState::new(generation, memory.own_streams.moves)),
         })
     }
 
     #[inline(always)]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ArrayState> {
         let mut state = self.state.lock();
-        state.plain_for = Plain::NOT;
+        state.fast_path = FastPathState::UNCHECKED;
         state
     }
 
     #[inline(always)]
-    pub(crate) fn lock_silently(&self) -> SilentGuard<'_, State> {
+    pub(crate) fn lock_silently(&self) -> SilentGuard<'_, ArrayState> {
         let mut state = self.state.lock_silently();
-        state.plain_for = Plain::NOT;
+        state.fast_path = FastPathState::UNCHECKED;
         state
     }
 
-    /// For the short paths, which alone keep [`State::plain_for`] true.
+    /// For the short paths, which alone keep [`ArrayState::fast_path`] true.
     #[inline(always)]
-    pub(crate) fn lock_at_once(&self) -> Option<SilentGuard<'_, State>> {
+    pub(crate) fn try_lock_fast(&self) -> Option<SilentGuard<'_, ArrayState>> {
         self.state.try_lock_silently()
     }
 
@@ -82,7 +82,7 @@ impl Storage {
         (0..HOT_LINES).for_each(|line| os::prefetch(ptr::from_ref(self).addr() + line * 64));
     }
 
-    pub(crate) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, State>> {
+    pub(crate) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, ArrayState>> {
         (!self.memory.driver().forked()).then(|| self.lock())
     }
 
@@ -123,47 +123,47 @@ impl Storage {
     }
 
     /// Resets the header of an array that has just died, and says where it should go.
-    fn die(&self, state: &mut State) -> Remains {
+    fn die(&self, state: &mut ArrayState) -> Disposal {
         state.reset(&self.memory);
-        self.memory.record(|recorder, driver| recorder.freed(self.index, driver));
+        self.memory.record(|log, driver| log.freed(self.index, driver));
         let Some(Block { span, len, .. }) = state.block else {
-            return Remains::Header(state.home);
+            return Disposal::Header(state.home);
         };
         self.note_death(span);
         match self.memory.nursery_stamp(&state.usage.writes, state.home) {
-            Some(last_work) => Remains::ForNursery(last_work, len),
-            None => Remains::ForInbox,
+            Some(last_work) => Disposal::Nursery(last_work, len),
+            None => Disposal::Deferred,
         }
     }
 
     #[inline(always)]
-    pub(crate) fn bury(self: Arc<Self>, remains: Remains) {
+    pub(crate) fn recycle(self: Arc<Self>, disposal: Disposal) {
         // Cloning the `Arc` instead would write a counter that every thread shares.
         // SAFETY: `self` keeps the memory alive until a nursery has it. A nursery keeps things only
         // while open, and its stream holds the memory until it has closed it, under the lock that
         // the keeping call returns. The reference is not used once that is released.
         let memory = unsafe { &*Arc::as_ptr(&self.memory) };
-        match remains {
-            Remains::Header(home) => drop(memory.nurseries.keep_spare(home, self)),
-            Remains::ForNursery(last_work, len) => {
-                match memory.nurseries.keep(last_work, len, Dead::Whole(self)).map(drop) {
+        match disposal {
+            Disposal::Header(home) => drop(memory.nurseries.keep_spare(home, self)),
+            Disposal::Nursery(last_work, len) => {
+                match memory.nurseries.keep(last_work, len, DeadBlock::WithHeader(self)).map(drop) {
                     Ok(()) => event!(TRACE, "finalise/nursery", bytes = len),
-                    Err(Dead::Whole(unkept)) => unkept.post(),
-                    Err(Dead::Bare(_)) => {}
+                    Err(DeadBlock::WithHeader(unkept)) => unkept.defer(),
+                    Err(DeadBlock::Alone(_)) => {}
                 }
             }
-            Remains::ForInbox => self.post(),
+            Disposal::Deferred => self.defer(),
         }
     }
 
     #[cold]
-    fn post(self: Arc<Self>) {
+    fn defer(self: Arc<Self>) {
         event!(TRACE, "finalise/free");
-        Arc::clone(&self.memory).nurseries.post(Dead::Whole(self));
+        Arc::clone(&self.memory).nurseries.defer(DeadBlock::WithHeader(self));
     }
 }
 
-impl Drop for Storage {
+impl Drop for ArrayHeader {
     fn drop(&mut self) {
         if !self.memory.driver().forked() {
             let next_generation = self.lock().generation + 1;
@@ -172,37 +172,38 @@ impl Drop for Storage {
     }
 }
 
-pub(crate) enum Remains {
-    Header(Lane),
-    ForNursery(Stamp, usize),
-    ForInbox,
+pub(crate) enum Disposal {
+    Header(StreamId),
+    Nursery(Stamp, usize),
+    Deferred,
 }
 
 /// A live array's header, as one of its handles or claims holds it.
-pub(crate) struct Share(ManuallyDrop<Arc<Storage>>);
+pub(crate) struct HeaderRef(ManuallyDrop<Arc<ArrayHeader>>);
 
-impl Share {
+impl HeaderRef {
     /// # Safety
     ///
     /// The caller counts a handle or makes a claim on the live array, and uses the result only
-    /// until it has given that up and released the lock, or else to [`bury`](Self::bury) the array.
+    /// until it has given that up and released the lock, or else to [`recycle`](Self::recycle) the
+    /// array.
     #[inline(always)]
-    pub(crate) unsafe fn of(storage: &Arc<Storage>) -> Self {
+    pub(crate) unsafe fn of(header: &Arc<ArrayHeader>) -> Self {
         // SAFETY: the copy is never dropped, and the live array's own count keeps it valid.
-        Self(ManuallyDrop::new(unsafe { ptr::read(storage) }))
+        Self(ManuallyDrop::new(unsafe { ptr::read(header) }))
     }
 
     /// With a count of its own, which only [`inherit`](Self::inherit) gives up.
     #[inline(always)]
-    pub(crate) fn owning(storage: Arc<Storage>) -> Self {
-        Self(ManuallyDrop::new(storage))
+    pub(crate) fn owning(header: Arc<ArrayHeader>) -> Self {
+        Self(ManuallyDrop::new(header))
     }
 
     /// # Safety
     ///
     /// The count is the caller's alone, and `self` is not used again.
     #[inline(always)]
-    pub(crate) unsafe fn inherit(&self) -> Arc<Storage> {
+    pub(crate) unsafe fn inherit(&self) -> Arc<ArrayHeader> {
         // SAFETY: the original is never dropped, nor used again.
         unsafe { ptr::read(&*self.0) }
     }
@@ -211,19 +212,19 @@ impl Share {
     ///
     /// The caller has held this lock, the array's own, since it gave up the array's last handle or
     /// claim. It does not use `self` again.
-    pub(crate) unsafe fn bury(&self, mut state: MutexGuard<State>) {
-        let remains = self.die(&mut state);
+    pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
+        let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: whoever sees the death inherits the array's count.
-        unsafe { self.inherit() }.bury(remains);
+        unsafe { self.inherit() }.recycle(disposal);
     }
 }
 
-impl Deref for Share {
-    type Target = Arc<Storage>;
+impl Deref for HeaderRef {
+    type Target = Arc<ArrayHeader>;
 
     #[inline(always)]
-    fn deref(&self) -> &Arc<Storage> {
+    fn deref(&self) -> &Arc<ArrayHeader> {
         &self.0
     }
 }

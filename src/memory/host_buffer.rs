@@ -5,22 +5,22 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
-use super::Memory;
+use super::DeviceState;
 use crate::backend::{Address, Direction, Transfer, os};
 use crate::error::Result;
-use crate::order::{Lane, Stamp};
+use crate::order::{Stamp, StreamId};
 use crate::space::{ALIGNMENT, Fenced};
 
 /// Large enough for the link's full speed, and small enough to overlap with filling the next.
 pub(crate) const CHUNK: usize = 8 << 20;
 
 /// A block of pinned memory that goes back to its pool when dropped.
-pub(crate) struct Pinned<M: Deref<Target = Memory>> {
+pub(crate) struct HostBuffer<M: Deref<Target = DeviceState>> {
     pub(crate) memory: M,
     fenced: Option<Fenced>,
 }
 
-impl<M: Deref<Target = Memory>> Pinned<M> {
+impl<M: Deref<Target = DeviceState>> HostBuffer<M> {
     pub(crate) fn new(memory: M, bytes: usize) -> Result<Self> {
         let take = || memory.staging.take_buffer(bytes.next_multiple_of(ALIGNMENT), &memory.order);
         Ok(Self { fenced: (bytes > 0).then(take).transpose()?, memory })
@@ -44,34 +44,34 @@ impl<M: Deref<Target = Memory>> Pinned<M> {
     ///
     /// # Safety
     ///
-    /// They fit, `lane` is behind all conflicting work on the device's range, and the caller stamps
-    /// that range afterwards.
+    /// They fit, `stream` is behind all conflicting work on the device's range, and the caller
+    /// stamps that range afterwards.
     pub(crate) unsafe fn transfer(
         &mut self,
         direction: Direction,
         device_address: Address,
         len: usize,
-        lane: Lane,
+        stream: StreamId,
     ) -> Result<Stamp> {
         let order = &self.memory.order;
         let Some(Fenced { block, fences }) = &mut self.fenced else {
-            return Ok(Stamp::new(lane, 0));
+            return Ok(Stamp::new(stream, 0));
         };
         let (to, from) = match direction {
             Direction::Up => (device_address, block.address),
             _ => (block.address, device_address),
         };
-        order.wait_all(lane, fences)?;
+        order.wait_all(stream, fences)?;
         let copy = Transfer { direction, to, from, len };
         // SAFETY: the caller vouches for the device's side, and the fences order the buffer's.
-        order.driver.call(|device| unsafe { device.copy(copy, order.stream(lane)) })?;
-        let stamp = order.stamp_eagerly(lane);
+        order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })?;
+        let stamp = order.stamp_eagerly(stream);
         *fences = stamp.into();
         Ok(stamp)
     }
 }
 
-impl<M: Deref<Target = Memory>> Drop for Pinned<M> {
+impl<M: Deref<Target = DeviceState>> Drop for HostBuffer<M> {
     fn drop(&mut self) {
         if let Some(fenced) = self.fenced.take().filter(|_| !self.memory.driver().forked()) {
             self.memory.staging.give(fenced);
@@ -79,13 +79,13 @@ impl<M: Deref<Target = Memory>> Drop for Pinned<M> {
     }
 }
 
-/// Queues a copy to the device, and calls `queued` after each part. The caller has put `lane`
+/// Queues a copy to the device, and calls `queued` after each part. The caller has put `stream`
 /// behind all work on the range, and stamps it afterwards.
 pub(crate) fn upload_slice(
-    memory: &Memory,
+    memory: &DeviceState,
     bytes: &[u8],
     address: Address,
-    lane: Lane,
+    stream: StreamId,
     mut queued: impl FnMut(),
 ) -> Result<()> {
     let driver = memory.driver();
@@ -100,9 +100,9 @@ pub(crate) fn upload_slice(
             };
             // SAFETY: the caller vouches for the target, and the copy is over when the call
             // returns.
-            driver.call(|device| unsafe { device.copy(copy, memory.order.stream(lane)) })?;
+            driver.call(|device| unsafe { device.copy(copy, memory.order.raw_stream(stream)) })?;
         } else {
-            let mut buffer = Pinned::new(memory, len)?;
+            let mut buffer = HostBuffer::new(memory, len)?;
             let mut elements = buffer.elements(len, true)?;
             // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
             // vouches for the target.
@@ -110,7 +110,7 @@ pub(crate) fn upload_slice(
                 if driver.info().backed {
                     elements.as_mut().copy_from_slice(chunk);
                 }
-                buffer.transfer(Direction::Up, to, len, lane)?;
+                buffer.transfer(Direction::Up, to, len, stream)?;
             }
         }
         queued();

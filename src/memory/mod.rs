@@ -4,9 +4,9 @@
 //! lead to no others but the clocks'.
 
 mod admission;
-mod at_once;
 mod borrows;
 mod describe;
+mod fast_path;
 mod header;
 mod host_buffer;
 mod migrate;
@@ -18,67 +18,67 @@ mod usage;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
-use self::admission::Turnstile;
-pub(crate) use self::at_once::{Plain, is_idle_and_plain};
-pub(crate) use self::borrows::{Claim, Holder, Place};
-pub(crate) use self::header::{Remains, Share, Source, Storage};
-pub(crate) use self::host_buffer::{CHUNK, Pinned, upload_slice};
+pub(crate) use self::borrows::{BorrowRecord, Holder, Place};
+pub(crate) use self::fast_path::{FastPathState, is_idle_and_ready};
+pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
+pub(crate) use self::host_buffer::{CHUNK, HostBuffer, upload_slice};
 pub(crate) use self::pool::Pool;
-pub(crate) use self::request::{Patience, Request, Supply};
-pub(crate) use self::state::{Contents, HostCopy, State};
+pub(crate) use self::request::{BlockAllocator, Request, WaitState};
+pub(crate) use self::state::{ArrayState, Contents, HostCopy};
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::log::event;
 use crate::nursery::Nurseries;
-use crate::order::{Fences, Lane, Order, Stamp};
-use crate::space::{Fenced, Limits, Pages, PinnedPool, SpanId};
+use crate::order::{Fences, Order, Stamp, StreamId};
+use crate::space::{Fenced, HostPool, Limits, Pages, SpanId};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, SilentGuard};
 use crate::table::Table;
 use crate::thread;
-use crate::trace::Recorder;
+use crate::trace::AllocationLog;
 
 /// How far a slow allocation lifts every thread's recency: more than one thread's uses between two.
 const RECENCY_STEP: u64 = 1 << 16;
 
 /// A block that no live array needs.
-pub(crate) enum Dead {
+pub(crate) enum DeadBlock {
     /// Still with its dead array's header, so that the two are reused together.
-    Whole(Arc<Storage>),
+    WithHeader(Arc<ArrayHeader>),
     /// Given up by an array that lives on.
-    Bare(Box<Fenced>),
+    Alone(Box<Fenced>),
 }
 
-impl Dead {
+impl DeadBlock {
     /// For prefetching only.
     pub(crate) fn span(&self) -> SpanId {
         match self {
-            Self::Whole(storage) => storage.last_span(),
-            Self::Bare(fenced) => fenced.block.span,
+            Self::WithHeader(header) => header.last_span(),
+            Self::Alone(fenced) => fenced.block.span,
         }
     }
 }
 
 /// The runtime's own streams.
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes {
-    pub(crate) moves: Lane,
-    pub(crate) up: Lane,
-    pub(crate) down: Lane,
+pub(crate) struct OwnStreams {
+    pub(crate) moves: StreamId,
+    pub(crate) up: StreamId,
+    pub(crate) down: StreamId,
 }
 
-pub(crate) struct Memory {
+pub(crate) struct DeviceState {
     pub(crate) order: Order,
-    pub(crate) table: Table<Storage>,
-    pub(crate) nurseries: Nurseries<Dead, Arc<Storage>>,
-    pub(crate) lanes: Lanes,
-    pub(crate) staging: PinnedPool,
-    pub(crate) spills: PinnedPool,
-    pub(crate) turnstile: Turnstile,
+    pub(crate) table: Table<ArrayHeader>,
+    pub(crate) nurseries: Nurseries<DeadBlock, Arc<ArrayHeader>>,
+    pub(crate) own_streams: OwnStreams,
+    pub(crate) staging: HostPool,
+    pub(crate) spills: HostPool,
+    pub(crate) admission: AdmissionQueue,
     pub(crate) traffic: Traffic,
     /// Called, with no lock held, when an array has been brought to the device.
     pub(crate) on_load: OnceLock<Box<dyn Fn() + Send + Sync>>,
-    recorder: Option<Box<Recorder>>,
+    log: Option<Box<AllocationLog>>,
     pool: Mutex<Pool>,
 }
 
@@ -94,37 +94,37 @@ pub(crate) struct Traffic {
     pub(crate) loading: std::sync::atomic::AtomicUsize,
 }
 
-impl Memory {
+impl DeviceState {
     pub(crate) fn new(
         driver: Driver,
         limits: Limits,
         nursery_limit: usize,
         spill_limit: usize,
-        recorder: Option<Recorder>,
+        log: Option<AllocationLog>,
     ) -> Result<Arc<Self>> {
         let order = Order::new(driver);
         let open = || {
-            Ok(Lanes {
+            Ok(OwnStreams {
                 moves: order.open_owned()?,
                 up: order.open_owned()?,
                 down: order.open_owned()?,
             })
         };
-        let lanes = open().inspect_err(|_| _ = order.shut_down())?;
-        recorder.iter().for_each(|recorder| recorder.begin(&order.driver));
+        let own_streams = open().inspect_err(|_| _ = order.shut_down())?;
+        log.iter().for_each(|log| log.begin(&order.driver));
         let nurseries = Nurseries::new(nursery_limit);
-        nurseries.add(lanes.down);
+        nurseries.add(own_streams.down);
         Ok(Arc::new(Self {
             order,
             table: Table::new(),
             nurseries,
-            lanes,
-            staging: PinnedPool::new(usize::MAX),
-            spills: PinnedPool::new(spill_limit),
-            turnstile: Turnstile::new(),
+            own_streams,
+            staging: HostPool::new(usize::MAX),
+            spills: HostPool::new(spill_limit),
+            admission: AdmissionQueue::new(),
             traffic: Traffic::default(),
             on_load: OnceLock::new(),
-            recorder: recorder.map(Box::new),
+            log: log.map(Box::new),
             pool: Mutex::new(Pool::new(Pages::new(limits))),
         }))
     }
@@ -140,14 +140,14 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn is_recording(&self) -> bool {
-        self.recorder.is_some()
+        self.log.is_some()
     }
 
     /// Runs `write` if there is an allocation log.
     #[inline]
-    pub(crate) fn record(&self, write: impl FnOnce(&Recorder, &Driver)) {
-        if let Some(recorder) = &self.recorder {
-            write(recorder, self.driver());
+    pub(crate) fn record(&self, write: impl FnOnce(&AllocationLog, &Driver)) {
+        if let Some(log) = &self.log {
+            write(log, self.driver());
         }
     }
 
@@ -157,13 +157,13 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub(crate) fn pool_at_once(&self) -> Option<SilentGuard<'_, Pool>> {
+    pub(crate) fn try_pool(&self) -> Option<SilentGuard<'_, Pool>> {
         self.pool.try_lock_silently()
     }
 
     /// Whether some thread is making room or queueing an upload, either of which can take long.
     pub(crate) fn is_busy(&self) -> bool {
-        self.traffic.loading.load(Relaxed) > 0 || self.pool_at_once().is_none()
+        self.traffic.loading.load(Relaxed) > 0 || self.try_pool().is_none()
     }
 
     /// A stamp for "used just now": exact within a thread, and between threads to within one slow
@@ -180,20 +180,20 @@ impl Memory {
 
     /// The last work of `home` on a block, if no other stream may still be using it.
     #[inline]
-    pub(crate) fn nursery_stamp(&self, fences: &Fences, home: Lane) -> Option<Stamp> {
+    pub(crate) fn nursery_stamp(&self, fences: &Fences, home: StreamId) -> Option<Stamp> {
         self.order.is_clear(fences, home).then(|| fences.of(home))
     }
 
     /// Lets go of a block whose array lives on, to the nursery of `home` if that is given.
-    pub(crate) fn give_up(&self, fenced: Fenced, home: Option<Lane>) {
+    pub(crate) fn give_up(&self, fenced: Fenced, home: Option<StreamId>) {
         let last_work = home.and_then(|home| self.nursery_stamp(&fenced.fences, home));
-        let (len, dead) = (fenced.block.len, Dead::Bare(Box::new(fenced)));
+        let (len, dead) = (fenced.block.len, DeadBlock::Alone(Box::new(fenced)));
         let kept = match last_work {
             Some(stamp) => self.nurseries.keep(stamp, len, dead).map(drop),
             None => Err(dead),
         };
         event!(TRACE, if kept.is_ok() { "finalise/nursery" } else { "finalise/free" }, bytes = len);
-        kept.unwrap_or_else(|dead| self.nurseries.post(dead));
+        kept.unwrap_or_else(|dead| self.nurseries.defer(dead));
     }
 
     /// Drops the headers that are kept for reuse, since each keeps `self` alive. Called once no
@@ -204,7 +204,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for DeviceState {
     fn drop(&mut self) {
         if self.driver().forked() || !self.order.shut_down() {
             return;

@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use super::Memory;
+use super::DeviceState;
 use super::admission::Turn;
 use crate::error::Result;
-use crate::order::Lane;
+use crate::order::StreamId;
 use crate::space::{Fenced, Fit, Owner};
-use crate::thread::Commitment;
+use crate::thread::ThreadHold;
 
-pub(crate) trait Supply: Send + Sync {
+pub(crate) trait BlockAllocator: Send + Sync {
     /// Finds a block that the lane's nursery did not have. It may run collections, so the caller
     /// holds no lock.
     fn obtain(&self, request: &mut Request) -> Result<Fenced>;
@@ -17,33 +17,33 @@ pub(crate) trait Supply: Send + Sync {
 
 pub(crate) struct Request<'a, 'm> {
     pub(crate) len: usize,
-    pub(crate) lane: Lane,
+    pub(crate) stream: StreamId,
     pub(crate) owner: Owner,
     pub(crate) fit: Fit,
     /// The block will be held, out of other threads' reach.
     pub(crate) for_guard: bool,
-    pub(crate) patience: &'a mut Patience<'m>,
+    pub(crate) wait: &'a mut WaitState<'m>,
     /// Ends the guards that the same call has taken so far, so that it does not wait holding them.
-    pub(crate) let_go: &'a mut dyn FnMut(),
+    pub(crate) release_guards: &'a mut dyn FnMut(),
 }
 
 /// How long one public call has waited, and its place in the queue.
-pub(crate) struct Patience<'m> {
-    memory: &'m Memory,
+pub(crate) struct WaitState<'m> {
+    memory: &'m DeviceState,
     pub(crate) turn: Option<Turn<'m>>,
     pub(crate) waiting_since: Option<Instant>,
 }
 
-impl<'m> Patience<'m> {
+impl<'m> WaitState<'m> {
     #[inline]
-    pub(crate) fn new(memory: &'m Memory) -> Self {
+    pub(crate) fn new(memory: &'m DeviceState) -> Self {
         Self { memory, turn: None, waiting_since: None }
     }
 
     /// Waits for a turn, unless this thread holds something that those ahead may be waiting for.
     pub(crate) fn queue(&mut self) {
-        if !Commitment::any() {
-            self.turn = self.memory.turnstile.enter(|| self.memory.is_busy());
+        if !ThreadHold::any() {
+            self.turn = self.memory.admission.enter(|| self.memory.is_busy());
         }
     }
 }

@@ -6,11 +6,11 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::Memory;
-use super::at_once::Plain;
-use super::borrows::{Claim, Claims, Holder, Place};
+use super::DeviceState;
+use super::borrows::{BorrowRecord, Borrows, Holder, Place};
+use super::fast_path::FastPathState;
 use super::usage::Usage;
-use crate::order::Lane;
+use crate::order::StreamId;
 use crate::space::{Block, Fenced, Owner};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,16 +31,16 @@ pub(crate) enum HostCopy {
 
 /// In this order, so that what an array's birth and death touch comes first.
 #[repr(C)]
-pub(crate) struct State {
+pub(crate) struct ArrayState {
     pub(crate) contents: Contents,
     /// The block was left unloaded for an overwrite that has not been committed.
     pub(crate) unloaded: bool,
     /// The block is to go as soon as no claim is left.
     pub(crate) unwanted: bool,
     /// The lane that used it last, whose nursery gets the block.
-    pub(crate) home: Lane,
+    pub(crate) home: StreamId,
     /// What the short paths have found out. Any other taker of the lock resets it.
-    pub(crate) plain_for: Plain,
+    pub(crate) fast_path: FastPathState,
     /// The length of its block, when it has one.
     pub(crate) capacity: usize,
     pub(crate) block: Option<Block>,
@@ -49,7 +49,7 @@ pub(crate) struct State {
     pub(crate) generation: u64,
     pub(crate) host: Option<HostCopy>,
     pub(crate) notes: Option<Box<Notes>>,
-    pub(crate) claims: Claims,
+    pub(crate) borrows: Borrows,
 }
 
 /// What few arrays have.
@@ -60,8 +60,8 @@ pub(crate) struct Notes {
     pub(crate) watchers: Arc<()>,
 }
 
-impl State {
-    pub(crate) fn new(generation: u64, home: Lane) -> Self {
+impl ArrayState {
+    pub(crate) fn new(generation: u64, home: StreamId) -> Self {
         Self {
             capacity: 0,
             block: None,
@@ -69,9 +69,9 @@ impl State {
             contents: Contents::Blank,
             unloaded: false,
             unwanted: false,
-            claims: Claims::default(),
+            borrows: Borrows::default(),
             home,
-            plain_for: Plain::NOT,
+            fast_path: FastPathState::UNCHECKED,
             usage: Usage::default(),
             generation,
             notes: None,
@@ -79,16 +79,16 @@ impl State {
     }
 
     #[inline(always)]
-    pub(crate) fn add_claim(&mut self, claim: Claim) -> Place {
+    pub(crate) fn add_borrow(&mut self, record: BorrowRecord) -> Place {
         if self.contents == Contents::Blank {
             self.contents = Contents::Set;
         }
-        self.claims.add(claim)
+        self.borrows.add(record)
     }
 
     /// Whether a pin or a graph holds it.
     pub(crate) fn is_pinned(&self) -> bool {
-        self.claims.iter().any(|claim| !matches!(claim.holder, Holder::Guard(_)))
+        self.borrows.iter().any(|record| !matches!(record.holder, Holder::Guard(_)))
     }
 
     /// Whatever comes first on the block inherits its fences.
@@ -107,7 +107,7 @@ impl State {
         Some(Fenced { block: self.block.take()?, fences })
     }
 
-    pub(crate) fn drop_host_copy(&mut self, memory: &Memory) {
+    pub(crate) fn drop_host_copy(&mut self, memory: &DeviceState) {
         if let Some(HostCopy::Spill(pieces)) = self.host.take() {
             pieces.into_iter().for_each(|piece| memory.spills.give(piece));
         }
@@ -115,7 +115,7 @@ impl State {
 
     /// Makes the block the only copy, as a write is about to.
     #[inline]
-    pub(crate) fn mark_written(&mut self, memory: &Memory) {
+    pub(crate) fn mark_written(&mut self, memory: &DeviceState) {
         self.drop_host_copy(memory);
         self.unloaded = false;
         self.unwanted = self.contents == Contents::Freed;
@@ -123,16 +123,16 @@ impl State {
 
     /// Gives up a block that is unwanted or holds nothing, once no claim is left.
     #[inline(always)]
-    pub(crate) fn settle(&mut self, owner: Owner, memory: &Memory) {
-        if (self.unwanted || self.unloaded) && self.claims.is_empty() {
+    pub(crate) fn settle(&mut self, owner: Owner, memory: &DeviceState) {
+        if (self.unwanted || self.unloaded) && self.borrows.is_empty() {
             self.give_up_block(owner, memory);
         }
     }
 
     #[cold]
-    fn give_up_block(&mut self, owner: Owner, memory: &Memory) {
+    fn give_up_block(&mut self, owner: Owner, memory: &DeviceState) {
         if self.unwanted {
-            memory.record(|recorder, driver| recorder.freed(owner, driver));
+            memory.record(|log, driver| log.freed(owner, driver));
         }
         if let Some(fenced) = self.take_block() {
             memory.give_up(fenced, Some(self.home));
@@ -140,7 +140,7 @@ impl State {
     }
 
     /// Leaves a dead array's header as a new array's should be, block and all.
-    pub(crate) fn reset(&mut self, memory: &Memory) {
+    pub(crate) fn reset(&mut self, memory: &DeviceState) {
         self.usage.collapse();
         self.drop_host_copy(memory);
         self.notes = None;
@@ -149,7 +149,7 @@ impl State {
     }
 
     #[inline(always)]
-    pub(crate) fn has_belongings(&self) -> bool {
+    pub(crate) fn needs_reset(&self) -> bool {
         self.host.is_some() || self.notes.is_some()
     }
 

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use crate::order::{Fences, Lane, Stamp};
+use crate::order::{Fences, Stamp, StreamId};
 
 /// The work on a block that later work must follow.
 #[derive(Default)]
@@ -41,15 +41,15 @@ impl Usage {
     /// Whether new work on the lane is known to follow all of this, which is one stamp of each
     /// kind.
     #[inline(always)]
-    pub(crate) fn is_plain_for(&self, lane: Lane) -> bool {
+    pub(crate) fn is_ordered_for(&self, stream: StreamId) -> bool {
         let covered = self.reads_cover_writes && self.writes.is_at_most_one();
-        self.reads.is_only(lane) && (covered || self.writes.is_only(lane))
+        self.reads.is_only(stream) && (covered || self.writes.is_only(stream))
     }
 
     /// Notes more work, where the usage is plain for its lane.
     #[inline(always)]
-    pub(crate) fn follow_plainly(&mut self, stamp: Stamp, writes: bool) {
-        debug_assert!(self.is_plain_for(stamp.lane()));
+    pub(crate) fn add_in_order(&mut self, stamp: Stamp, writes: bool) {
+        debug_assert!(self.is_ordered_for(stamp.stream()));
         if writes {
             (*self.reads.sole(), *self.writes.sole()) = (Stamp::default(), stamp);
         } else {
@@ -61,9 +61,9 @@ impl Usage {
 
     /// Collapses a usage that is plain for the lane, and returns that lane's last work.
     #[inline(always)]
-    pub(crate) fn collapse_plainly(&mut self, lane: Lane) -> Stamp {
-        debug_assert!(self.is_plain_for(lane));
-        let mut last = mem::take(self.reads.sole()).max(Stamp::new(lane, 0));
+    pub(crate) fn collapse_in_order(&mut self, stream: StreamId) -> Stamp {
+        debug_assert!(self.is_ordered_for(stream));
+        let mut last = mem::take(self.reads.sole()).max(Stamp::new(stream, 0));
         if !mem::take(&mut self.reads_cover_writes) {
             last = last.max(*self.writes.sole());
         }

@@ -4,50 +4,50 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Nurseries;
-use crate::order::{Lane, Stamp};
+use crate::order::{Stamp, StreamId};
 use crate::sync::AtomicBool;
 
 impl<D, S> Nurseries<D, S> {
     /// Sends a block towards the free space.
-    pub(crate) fn post(&self, dead: D) {
-        self.post_all(std::iter::once(dead));
+    pub(crate) fn defer(&self, dead: D) {
+        self.defer_all(std::iter::once(dead));
     }
 
-    pub(super) fn post_all(&self, dead: impl Iterator<Item = D>) {
-        if let Some(inbox) = &mut *self.shared.0.inbox.lock() {
-            inbox.extend(dead);
-            self.shared.0.has_mail.store(true, Relaxed);
+    pub(super) fn defer_all(&self, dead: impl Iterator<Item = D>) {
+        if let Some(deferred) = &mut *self.shared.0.deferred.lock() {
+            deferred.extend(dead);
+            self.shared.0.has_deferred.store(true, Relaxed);
         }
     }
 
     /// Swaps the inbox with an empty vector.
     #[inline]
-    pub(crate) fn collect_mail(&self, empty: &mut Vec<D>) {
-        if self.shared.0.has_mail.load(Relaxed)
-            && let Some(inbox) = &mut *self.shared.0.inbox.lock()
+    pub(crate) fn take_deferred(&self, empty: &mut Vec<D>) {
+        if self.shared.0.has_deferred.load(Relaxed)
+            && let Some(deferred) = &mut *self.shared.0.deferred.lock()
         {
-            mem::swap(inbox, empty);
-            self.shared.0.has_mail.store(false, Relaxed);
+            mem::swap(deferred, empty);
+            self.shared.0.has_deferred.store(false, Relaxed);
         }
     }
 
     /// Drops what is in the inbox, and whatever is posted later.
     pub(crate) fn shut_down(&self) {
-        let _dropped_after_the_lock = self.shared.0.inbox.lock().take();
+        let _dropped_after_the_lock = self.shared.0.deferred.lock().take();
     }
 
     /// How many lanes [`drain_next`](Self::drain_next) would visit before it came round again.
-    pub(crate) fn stocked_count(&self) -> usize {
-        self.shared.0.stocked.lock().len()
+    pub(crate) fn listed_count(&self) -> usize {
+        self.shared.0.listed.lock().len()
     }
 
-    pub(crate) fn others_are_empty(&self, own: Lane) -> bool {
-        self.shared.0.stocked.lock().iter().all(|&lane| lane == own)
+    pub(crate) fn others_are_empty(&self, own: StreamId) -> bool {
+        self.shared.0.listed.lock().iter().all(|&stream| stream == own)
     }
 
     /// Takes up to `most` of a lane's oldest blocks.
-    pub(crate) fn drain(&self, lane: Lane, most: usize, drained: &mut Vec<D>) {
-        let blocks = &mut self.whole(self.lanes.get(lane)).blocks;
+    pub(crate) fn drain(&self, stream: StreamId, most: usize, drained: &mut Vec<D>) {
+        let blocks = &mut self.lock_with_remote_frees(self.by_stream.get(stream)).blocks;
         drained.extend(std::iter::from_fn(|| blocks.pop_oldest()).take(most));
     }
 
@@ -58,17 +58,17 @@ impl<D, S> Nurseries<D, S> {
         &self,
         mut wanted: impl FnMut(Stamp) -> bool,
         drained: &mut Vec<D>,
-    ) -> Option<(Lane, usize)> {
-        let lane = self.shared.0.stocked.lock().pop_front()?;
-        let mut nursery = self.whole(self.lanes.get(lane));
+    ) -> Option<(StreamId, usize)> {
+        let stream = self.shared.0.listed.lock().pop_front()?;
+        let mut nursery = self.lock_with_remote_frees(self.by_stream.get(stream));
         while nursery.blocks.oldest_work().is_some_and(&mut wanted) {
             drained.extend(nursery.blocks.pop_oldest());
         }
-        nursery.stocked = false;
+        nursery.listed = false;
         if nursery.blocks.count() > 0 {
-            self.list(lane, &mut nursery);
+            self.list(stream, &mut nursery);
         }
-        Some((lane, nursery.blocks.bytes()))
+        Some((stream, nursery.blocks.bytes()))
     }
 
     /// Until the result drops, dead blocks go straight to the inbox. The caller holds the lock of

@@ -180,7 +180,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::order::Lane;
+    use crate::order::StreamId;
 
     #[test]
     fn sizes_that_never_return_are_forgotten() {
@@ -203,7 +203,7 @@ mod tests {
             for (id, (step, len)) in steps.into_iter().enumerate() {
                 match step {
                     0 | 1 => {
-                        lru.push(len, Stamp::new(Lane(0), id as u64), id);
+                        lru.push(len, Stamp::new(StreamId(0), id as u64), id);
                         list.push((len, id));
                     }
                     2 => {

@@ -13,9 +13,9 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use self::lru::Lru;
-use self::remote_free::Porch;
+use self::remote_free::RemoteFrees;
 use crate::error::Result;
-use crate::order::{ByLane, Lane, Stamp};
+use crate::order::{PerStream, Stamp, StreamId};
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, SilentGuard};
 use crate::thread;
 
@@ -30,11 +30,11 @@ const MOST_SPARES: usize = 64;
 
 /// Nurseries of dead blocks `D`, and of spare array headers `S` that have no block.
 pub(crate) struct Nurseries<D, S> {
-    lanes: ByLane<Home<D, S>>,
+    by_stream: PerStream<Slot<D, S>>,
     /// The bytes that one nursery may hold.
     limit: usize,
     /// A nursery that misses while it holds more bytes than this sheds its oldest blocks.
-    ample: AtomicUsize,
+    shed_above: AtomicUsize,
     /// Set while one thread makes room, so that no other refills a drained nursery.
     bypassed: AtomicBool,
     shared: Padded<Shared<D>>,
@@ -43,39 +43,39 @@ pub(crate) struct Nurseries<D, S> {
 #[repr(align(128))]
 struct Padded<T>(T);
 
-struct Home<D, S> {
+struct Slot<D, S> {
     nursery: Padded<Mutex<Nursery<D, S>>>,
     /// Locked after the nursery, or alone.
-    porch: Padded<Mutex<Porch<D>>>,
+    remote_frees: Padded<Mutex<RemoteFrees<D>>>,
     /// The thread that last missed here, or zero.
-    tenant: AtomicU64,
+    owner_thread: AtomicU64,
 }
 
 struct Shared<D> {
     /// The lanes whose nurseries may hold something, the least recently visited first.
-    stocked: Mutex<VecDeque<Lane>>,
+    listed: Mutex<VecDeque<StreamId>>,
     /// `None` once nothing can be allocated any more.
-    inbox: Mutex<Option<Vec<D>>>,
-    has_mail: AtomicBool,
+    deferred: Mutex<Option<Vec<D>>>,
+    has_deferred: AtomicBool,
 }
 
 struct Nursery<D, S> {
     blocks: Lru<D>,
     open: bool,
-    stocked: bool,
-    porch_is_open: bool,
+    listed: bool,
+    takes_remote_frees: bool,
     hits: u64,
     hit_bytes: u64,
     spares: Vec<S>,
     /// Kept empty, to swap with the porch's.
-    taken_in: Vec<(usize, Stamp, D)>,
+    remote_batch: Vec<(usize, Stamp, D)>,
 }
 
 /// The lock under which a block was kept.
 #[expect(dead_code, reason = "only held")]
-enum Kept<'a, D, S> {
-    Inside(SilentGuard<'a, Nursery<D, S>>),
-    InThePorch(SilentGuard<'a, Porch<D>>),
+enum KeptUnder<'a, D, S> {
+    Local(SilentGuard<'a, Nursery<D, S>>),
+    Remote(SilentGuard<'a, RemoteFrees<D>>),
 }
 
 /// What a nursery has for an allocation.
@@ -94,72 +94,73 @@ pub(crate) struct Totals {
 
 impl<D, S> Nurseries<D, S> {
     pub(crate) fn new(limit: usize) -> Self {
-        let inbox = Mutex::new(Some(Vec::new()));
-        let shared = Shared { stocked: Mutex::default(), inbox, has_mail: AtomicBool::new(false) };
+        let deferred = Mutex::new(Some(Vec::new()));
+        let shared =
+            Shared { listed: Mutex::default(), deferred, has_deferred: AtomicBool::new(false) };
         let bypassed = AtomicBool::new(false);
-        let ample = AtomicUsize::new(usize::MAX);
-        Self { lanes: ByLane::new(), limit, ample, bypassed, shared: Padded(shared) }
+        let shed_above = AtomicUsize::new(usize::MAX);
+        Self { by_stream: PerStream::new(), limit, shed_above, bypassed, shared: Padded(shared) }
     }
 
     pub(crate) fn limit(&self) -> usize {
         self.limit
     }
 
-    pub(crate) fn set_ample(&self, bytes: usize) {
-        self.ample.store(bytes, Relaxed);
+    pub(crate) fn set_shed_above(&self, bytes: usize) {
+        self.shed_above.store(bytes, Relaxed);
     }
 
     /// Makes sure that the lane has a nursery, which keeps nothing until it is opened.
-    pub(crate) fn add(&self, lane: Lane) {
-        let _one_at_a_time = self.shared.0.stocked.lock();
-        while self.lanes.count() <= lane.index() {
+    pub(crate) fn add(&self, stream: StreamId) {
+        let _one_at_a_time = self.shared.0.listed.lock();
+        while self.by_stream.count() <= stream.index() {
             let nursery = Nursery {
                 blocks: Lru::default(),
                 open: false,
-                stocked: false,
-                porch_is_open: false,
+                listed: false,
+                takes_remote_frees: false,
                 hits: 0,
                 hit_bytes: 0,
                 spares: Vec::new(),
-                taken_in: Vec::new(),
+                remote_batch: Vec::new(),
             };
-            self.lanes.push(Home {
+            self.by_stream.push(Slot {
                 nursery: Padded(Mutex::new(nursery)),
-                porch: Padded(Mutex::new(Porch::shut())),
-                tenant: AtomicU64::new(0),
+                remote_frees: Padded(Mutex::new(RemoteFrees::closed())),
+                owner_thread: AtomicU64::new(0),
             });
         }
     }
 
-    pub(crate) fn open(&self, lane: Lane) {
-        self.add(lane);
-        self.of(lane).lock().open = true;
+    pub(crate) fn open(&self, stream: StreamId) {
+        self.add(stream);
+        self.of(stream).lock().open = true;
     }
 
     /// Sends the lane's blocks to the inbox, now and until it is opened again.
-    pub(crate) fn close(&self, lane: Lane) {
-        let mut nursery = self.whole(self.lanes.get(lane));
+    pub(crate) fn close(&self, stream: StreamId) {
+        let mut nursery = self.lock_with_remote_frees(self.by_stream.get(stream));
         nursery.open = false;
         let (mut blocks, _spares) =
             (mem::take(&mut nursery.blocks), mem::take(&mut nursery.spares));
         drop(nursery);
         while let Some(dead) = blocks.pop_oldest() {
-            self.post(dead);
+            self.defer(dead);
         }
     }
 
     #[inline]
-    fn of(&self, lane: Lane) -> &Mutex<Nursery<D, S>> {
-        &self.lanes.get(lane).nursery.0
+    fn of(&self, stream: StreamId) -> &Mutex<Nursery<D, S>> {
+        &self.by_stream.get(stream).nursery.0
     }
 
     /// The newest block of this size, or else a spare header if the caller wants one.
     #[inline(always)]
-    pub(crate) fn take(&self, lane: Lane, len: usize, or_spare: bool) -> Offer<D, S> {
-        let home = self.lanes.get(lane);
-        let mut nursery = home.nursery.0.lock_silently();
+    pub(crate) fn take(&self, stream: StreamId, len: usize, or_spare: bool) -> Offer<D, S> {
+        let slot = self.by_stream.get(stream);
+        let mut nursery = slot.nursery.0.lock_silently();
         let found = match nursery.blocks.pop_size(len) {
-            None => self.missed(home, &mut nursery, len),
+            None => self.missed(slot, &mut nursery, len),
             found => found,
         };
         if let Some(dead) = found {
@@ -174,17 +175,17 @@ impl<D, S> Nurseries<D, S> {
     /// Looks in the porch. Failing that, it sheds: dead blocks hide how large the free spans really
     /// are, and a block that is placed badly around them makes memory grow later.
     #[inline(always)]
-    fn missed(&self, home: &Home<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
-        if home.tenant.load(Relaxed) != thread::id() {
-            home.tenant.store(thread::id(), Relaxed);
+    fn missed(&self, slot: &Slot<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
+        if slot.owner_thread.load(Relaxed) != thread::id() {
+            slot.owner_thread.store(thread::id(), Relaxed);
         }
-        if nursery.porch_is_open {
-            self.take_in(home, nursery, true);
+        if nursery.takes_remote_frees {
+            self.take_remote_frees(slot, nursery, true);
             if let Some(found) = Self::look_again(nursery, len) {
                 return Some(found);
             }
         }
-        if len > SMALL_BLOCK && nursery.blocks.bytes() > self.ample.load(Relaxed) {
+        if len > SMALL_BLOCK && nursery.blocks.bytes() > self.shed_above.load(Relaxed) {
             let kept = nursery.blocks.count().saturating_sub(SHED_TOGETHER);
             self.shed(&mut nursery.blocks, usize::MAX, kept);
         }
@@ -200,27 +201,27 @@ impl<D, S> Nurseries<D, S> {
     /// closed until the result drops.
     #[inline(always)]
     pub(crate) fn keep(&self, last_work: Stamp, len: usize, dead: D) -> Result<impl Sized, D> {
-        let lane = last_work.lane();
-        let home = self.lanes.get(lane);
-        let visiting = home.tenant.load(Relaxed) != thread::known_id();
-        if visiting && let Some(mut porch) = Self::open_porch(home) {
-            porch.blocks.push((len, last_work, dead));
-            return Ok(Kept::InThePorch(porch));
+        let stream = last_work.stream();
+        let slot = self.by_stream.get(stream);
+        let remote = slot.owner_thread.load(Relaxed) != thread::known_id();
+        if remote && let Some(mut remote_frees) = Self::open_remote_frees(slot) {
+            remote_frees.blocks.push((len, last_work, dead));
+            return Ok(KeptUnder::Remote(remote_frees));
         }
-        let mut nursery = home.nursery.0.lock_silently();
+        let mut nursery = slot.nursery.0.lock_silently();
         if !nursery.open || len > self.limit {
             return Err(dead);
         }
         // Listing comes first: whoever sets the bypass and then misses this lane is seen below.
-        if !nursery.stocked {
-            self.list(lane, &mut nursery);
+        if !nursery.listed {
+            self.list(stream, &mut nursery);
         }
         if self.bypassed.load(Relaxed) {
             return Err(dead);
         }
         // A porch knows nothing of the limit.
-        if visiting && self.limit == usize::MAX {
-            self.take_in(home, &mut nursery, true);
+        if remote && self.limit == usize::MAX {
+            self.take_remote_frees(slot, &mut nursery, true);
         }
         nursery.blocks.push(len, last_work, dead);
         if nursery.blocks.count() > MOST_BLOCKS {
@@ -228,13 +229,13 @@ impl<D, S> Nurseries<D, S> {
         } else if nursery.blocks.bytes() > self.limit {
             self.shed(&mut nursery.blocks, self.limit, MOST_BLOCKS);
         }
-        Ok(Kept::Inside(nursery))
+        Ok(KeptUnder::Local(nursery))
     }
 
     #[cold]
-    fn list(&self, lane: Lane, nursery: &mut Nursery<D, S>) {
-        nursery.stocked = true;
-        self.shared.0.stocked.lock().push_back(lane);
+    fn list(&self, stream: StreamId, nursery: &mut Nursery<D, S>) {
+        nursery.listed = true;
+        self.shared.0.listed.lock().push_back(stream);
     }
 
     /// Posts the oldest blocks until no more than `bytes` and `count` are left.
@@ -242,27 +243,27 @@ impl<D, S> Nurseries<D, S> {
     fn shed(&self, blocks: &mut Lru<D>, bytes: usize, count: usize) {
         let too_full = |blocks: &Lru<_>| blocks.bytes() > bytes || blocks.count() > count;
         if too_full(blocks) {
-            self.post_all(std::iter::from_fn(|| {
+            self.defer_all(std::iter::from_fn(|| {
                 too_full(blocks).then(|| blocks.pop_oldest()).flatten()
             }));
         }
     }
 
-    pub(crate) fn take_spare(&self, lane: Lane) -> Option<S> {
-        self.of(lane).lock().spares.pop()
+    pub(crate) fn take_spare(&self, stream: StreamId) -> Option<S> {
+        self.of(stream).lock().spares.pop()
     }
 
     /// Moves spare headers into a lane's nursery, as far as it has room.
-    pub(crate) fn keep_spares(&self, lane: Lane, spares: &mut Vec<S>) {
-        let mut nursery = self.of(lane).lock();
+    pub(crate) fn keep_spares(&self, stream: StreamId, spares: &mut Vec<S>) {
+        let mut nursery = self.of(stream).lock();
         let room = if nursery.open { MOST_SPARES - nursery.spares.len() } else { 0 };
         nursery.spares.extend(spares.drain(spares.len().saturating_sub(room)..));
     }
 
     /// Keeps a spare header in a lane's nursery, or hands it back. The nursery cannot be closed
     /// until the result drops.
-    pub(crate) fn keep_spare(&self, lane: Lane, spare: S) -> Result<impl Sized, S> {
-        let mut nursery = self.of(lane).lock();
+    pub(crate) fn keep_spare(&self, stream: StreamId, spare: S) -> Result<impl Sized, S> {
+        let mut nursery = self.of(stream).lock();
         if !nursery.open || nursery.spares.len() == MOST_SPARES {
             return Err(spare);
         }
@@ -271,8 +272,8 @@ impl<D, S> Nurseries<D, S> {
     }
 
     pub(crate) fn totals(&self) -> Totals {
-        self.lanes.iter().fold(Totals::default(), |sum, home| {
-            let nursery = self.whole(home);
+        self.by_stream.iter().fold(Totals::default(), |sum, slot| {
+            let nursery = self.lock_with_remote_frees(slot);
             Totals {
                 bytes: sum.bytes + nursery.blocks.bytes(),
                 hits: sum.hits + nursery.hits,

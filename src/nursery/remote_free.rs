@@ -6,48 +6,57 @@
 
 use std::mem;
 
-use super::{Home, MOST_BLOCKS, Nurseries, Nursery};
+use super::{MOST_BLOCKS, Nurseries, Nursery, Slot};
 use crate::order::Stamp;
 use crate::sync::{MutexGuard, SilentGuard};
 
-const MOST_IN_A_PORCH: usize = 1024;
+const MOST_REMOTE_FREES: usize = 1024;
 
-pub(super) struct Porch<D> {
+pub(super) struct RemoteFrees<D> {
     pub(super) blocks: Vec<(usize, Stamp, D)>,
     open: bool,
 }
 
-impl<D> Porch<D> {
-    pub(super) fn shut() -> Self {
+impl<D> RemoteFrees<D> {
+    pub(super) fn closed() -> Self {
         Self { blocks: Vec::new(), open: false }
     }
 }
 
 impl<D, S> Nurseries<D, S> {
     #[cold]
-    pub(super) fn open_porch(home: &Home<D, S>) -> Option<SilentGuard<'_, Porch<D>>> {
-        Some(home.porch.0.lock_silently())
-            .filter(|porch| porch.open && porch.blocks.len() < MOST_IN_A_PORCH)
+    pub(super) fn open_remote_frees(slot: &Slot<D, S>) -> Option<SilentGuard<'_, RemoteFrees<D>>> {
+        Some(slot.remote_frees.0.lock_silently()).filter(|remote_frees| {
+            remote_frees.open && remote_frees.blocks.len() < MOST_REMOTE_FREES
+        })
     }
 
     /// A nursery with all its blocks inside, and its porch shut.
     #[inline]
-    pub(super) fn whole<'a>(&self, home: &'a Home<D, S>) -> MutexGuard<'a, Nursery<D, S>> {
-        let mut nursery = home.nursery.0.lock();
-        if nursery.porch_is_open {
-            self.take_in(home, &mut nursery, false);
+    pub(super) fn lock_with_remote_frees<'a>(
+        &self,
+        slot: &'a Slot<D, S>,
+    ) -> MutexGuard<'a, Nursery<D, S>> {
+        let mut nursery = slot.nursery.0.lock();
+        if nursery.takes_remote_frees {
+            self.take_remote_frees(slot, &mut nursery, false);
         }
         nursery
     }
 
     /// Empties the porch into the nursery.
     #[cold]
-    pub(super) fn take_in(&self, home: &Home<D, S>, nursery: &mut Nursery<D, S>, leave_open: bool) {
-        let mut porch = home.porch.0.lock();
-        mem::swap(&mut porch.blocks, &mut nursery.taken_in);
-        (porch.open, nursery.porch_is_open) = (leave_open, leave_open);
-        drop(porch);
-        for (len, last_work, dead) in nursery.taken_in.drain(..) {
+    pub(super) fn take_remote_frees(
+        &self,
+        slot: &Slot<D, S>,
+        nursery: &mut Nursery<D, S>,
+        leave_open: bool,
+    ) {
+        let mut remote_frees = slot.remote_frees.0.lock();
+        mem::swap(&mut remote_frees.blocks, &mut nursery.remote_batch);
+        (remote_frees.open, nursery.takes_remote_frees) = (leave_open, leave_open);
+        drop(remote_frees);
+        for (len, last_work, dead) in nursery.remote_batch.drain(..) {
             nursery.blocks.push(len, last_work, dead);
         }
         // Whoever shuts the porch is looking for blocks, and may have read the inbox already.

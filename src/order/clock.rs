@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use rustc_hash::FxHashMap;
 
 use super::LAST_TRIES;
-use super::stamp::Lane;
+use super::stamp::StreamId;
 use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex};
@@ -26,7 +26,7 @@ pub(crate) const FOREIGN_CAPTURE: Error =
     Error::Capture("the stream is capturing, and not through Stream::capture");
 
 /// Keeps a caller's stream alive. Its drop may be user code.
-pub(crate) type Keep = Arc<dyn Any + Send + Sync>;
+pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 
 /// When a stream's events are recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub(crate) enum StreamSource {
     /// Made by the runtime, which destroys it.
     Owned(RawStream),
     /// The caller's, with whatever keeps it alive.
-    Adopted { stream: RawStream, _keep: Keep, thread: ThreadId, events: Recording },
+    Adopted { stream: RawStream, _keep: KeepAlive, thread: ThreadId, events: Recording },
 }
 
 impl StreamSource {
@@ -67,7 +67,7 @@ impl StreamSource {
 
 /// An event that follows all work stamped up to `tick`.
 #[derive(Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct Recorded {
     pub(super) tick: u64,
     pub(super) event: RawEvent,
 }
@@ -80,13 +80,13 @@ pub(super) struct Clock {
     stream: AtomicUsize,
     events: Mutex<Events>,
     /// The latest tick of each other lane that this stream already waits for.
-    pub(super) awaited: Mutex<FxHashMap<Lane, u64>>,
+    pub(super) awaited: Mutex<FxHashMap<StreamId, u64>>,
 }
 
 #[derive(Default)]
 struct Events {
     source: Option<StreamSource>,
-    marks: VecDeque<Mark>,
+    recorded: VecDeque<Recorded>,
     spare: Vec<RawEvent>,
     /// Whether stamps may exist that no mark covers.
     exposed: bool,
@@ -162,22 +162,22 @@ impl Clock {
     }
 
     /// The newest mark, unless it is known to be complete.
-    pub(super) fn last_mark(&self) -> Option<Mark> {
-        self.events.lock().marks.back().copied().filter(|mark| !self.is_done(mark.tick))
+    pub(super) fn last_recorded(&self) -> Option<Recorded> {
+        self.events.lock().recorded.back().copied().filter(|recorded| !self.is_done(recorded.tick))
     }
 
     /// The earliest mark that covers `tick`, recording one if need be. `None` if the work is done.
     ///
     /// The event may be recorded again while the caller uses it, but only on this lane and later,
     /// so it still covers `tick`.
-    pub(super) fn mark(&self, tick: u64, driver: &Driver) -> Result<Option<Mark>> {
+    pub(super) fn event_for(&self, tick: u64, driver: &Driver) -> Result<Option<Recorded>> {
         let mut events = self.events.lock();
         if self.is_done(tick) {
             return Ok(None);
         }
-        let earliest = events.marks.partition_point(|mark| mark.tick < tick);
-        match events.marks.get(earliest) {
-            Some(mark) => Ok(Some(*mark)),
+        let earliest = events.recorded.partition_point(|recorded| recorded.tick < tick);
+        match events.recorded.get(earliest) {
+            Some(recorded) => Ok(Some(*recorded)),
             None => self.tick_and_record(&mut events, driver),
         }
     }
@@ -225,20 +225,20 @@ impl Clock {
         }
     }
 
-    fn tick_and_record(&self, events: &mut Events, driver: &Driver) -> Result<Option<Mark>> {
+    fn tick_and_record(&self, events: &mut Events, driver: &Driver) -> Result<Option<Recorded>> {
         self.record(events, self.now.fetch_add(1, SeqCst), driver)
     }
 
-    fn record(&self, events: &mut Events, tick: u64, driver: &Driver) -> Result<Option<Mark>> {
+    fn record(&self, events: &mut Events, tick: u64, driver: &Driver) -> Result<Option<Recorded>> {
         let Some(stream) = events.source.as_ref().map(StreamSource::stream_for_events) else {
             // The stream is gone, and its last event follows all that it ever did.
-            return Ok(events.marks.back().copied());
+            return Ok(events.recorded.back().copied());
         };
-        while let Some(oldest) = events.marks.front()
-            && (events.marks.len() >= EVENTS_KEPT || self.is_done(oldest.tick))
+        while let Some(oldest) = events.recorded.front()
+            && (events.recorded.len() >= EVENTS_KEPT || self.is_done(oldest.tick))
         {
             events.spare.push(oldest.event);
-            events.marks.pop_front();
+            events.recorded.pop_front();
         }
         driver.call(|device| {
             // The event would become part of the graph, and order nothing outside it.
@@ -255,16 +255,16 @@ impl Clock {
                 if lazy && device.is_capturing(stream)? { Err(FOREIGN_CAPTURE) } else { Ok(()) }
             });
             recorded.inspect_err(|_| events.spare.push(event))?;
-            events.marks.push_back(Mark { tick, event });
+            events.recorded.push_back(Recorded { tick, event });
             events.exposed = false;
-            Ok(Some(Mark { tick, event }))
+            Ok(Some(Recorded { tick, event }))
         })
     }
 
     /// Destroys the events, and the stream if `stop` could not.
     pub(super) fn destroy(&self, driver: &Driver) {
-        let Events { source, marks, spare, .. } = std::mem::take(&mut *self.events.lock());
-        for event in marks.iter().map(|mark| mark.event).chain(spare) {
+        let Events { source, recorded, spare, .. } = std::mem::take(&mut *self.events.lock());
+        for event in recorded.iter().map(|recorded| recorded.event).chain(spare) {
             driver.release(|device| device.destroy_event(event));
         }
         match source {

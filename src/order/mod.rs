@@ -14,140 +14,141 @@ mod stream_ref;
 
 use std::collections::VecDeque;
 
-use self::clock::{Clock, Mark};
-pub(crate) use self::clock::{FOREIGN_CAPTURE, Keep, Recording, StreamSource, drop_owner};
-pub(crate) use self::per_stream::ByLane;
-pub(crate) use self::stamp::{Fences, Lane, Stamp};
-pub(crate) use self::stream_ref::LaneRef;
+use self::clock::{Clock, Recorded};
+pub(crate) use self::clock::{FOREIGN_CAPTURE, KeepAlive, Recording, StreamSource, drop_owner};
+pub(crate) use self::per_stream::PerStream;
+pub(crate) use self::stamp::{Fences, Stamp, StreamId};
+pub(crate) use self::stream_ref::StreamRef;
 use crate::backend::{Driver, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
 
 /// Past this many closed lanes, a new stream takes one even if it has to wait behind its work.
-const BUSY_LANES_KEPT: usize = 32;
+const BUSY_IDS_KEPT: usize = 32;
 /// How often a call is tried that cannot be left for later: the end of a capture, or a wait when
 /// the runtime ends, before its memory is leaked instead.
 const LAST_TRIES: usize = 3;
 
 pub(crate) struct Order {
     pub(crate) driver: Driver,
-    clocks: ByLane<Clock>,
-    closed: Mutex<VecDeque<Lane>>,
+    clocks: PerStream<Clock>,
+    closed: Mutex<VecDeque<StreamId>>,
 }
 
 impl Order {
     pub(crate) fn new(driver: Driver) -> Self {
-        Self { driver, clocks: ByLane::new(), closed: Mutex::default() }
+        Self { driver, clocks: PerStream::new(), closed: Mutex::default() }
     }
 
     /// Makes a stream, and gives it a lane.
-    pub(crate) fn open_owned(&self) -> Result<Lane> {
-        let stream = self.driver.call(|device| device.create_stream())?;
-        self.open(StreamSource::Owned(stream))
-            .inspect_err(|_| _ = self.driver.release(|device| device.destroy_stream(stream)))
+    pub(crate) fn open_owned(&self) -> Result<StreamId> {
+        let raw = self.driver.call(|device| device.create_stream())?;
+        self.open(StreamSource::Owned(raw))
+            .inspect_err(|_| _ = self.driver.release(|device| device.destroy_stream(raw)))
     }
 
-    pub(crate) fn open(&self, source: StreamSource) -> Result<Lane> {
+    pub(crate) fn open(&self, source: StreamSource) -> Result<StreamId> {
         let mut closed = self.closed.lock();
-        let (crowded, oldest) = (closed.len() > BUSY_LANES_KEPT, closed.pop_front());
+        let (crowded, oldest) = (closed.len() > BUSY_IDS_KEPT, closed.pop_front());
         drop(closed);
-        let reused = oldest.filter(|&lane| {
-            let handed_over = self.hand_over(lane, source.stream(), crowded);
+        let reused = oldest.filter(|&stream| {
+            let handed_over = self.hand_over(stream, source.stream(), crowded);
             let declined = self.driver.in_cleanup(handed_over) != Some(true);
             if declined {
-                self.closed.lock().push_back(lane);
+                self.closed.lock().push_back(stream);
             }
             !declined
         });
-        let lane = reused.map_or_else(|| self.new_lane(), Ok)?;
-        self.clock(lane).start(source);
-        Ok(lane)
+        let stream = reused.map_or_else(|| self.new_id(), Ok)?;
+        self.clock(stream).start(source);
+        Ok(stream)
     }
 
-    fn new_lane(&self) -> Result<Lane> {
+    fn new_id(&self) -> Result<StreamId> {
         let _one_at_a_time = self.closed.lock();
-        let lane = u16::try_from(self.clocks.count())
+        let stream = u16::try_from(self.clocks.count())
             .map_err(|_| Error::Unsupported("a runtime has at most 65,536 streams at once"))?;
         self.clocks.push(Clock::new(self.driver.info().immediate));
-        Ok(Lane(lane))
+        Ok(StreamId(stream))
     }
 
-    /// Puts `stream` behind all that a closed lane did. Unless `forced`, only if that is free.
-    fn hand_over(&self, lane: Lane, stream: RawStream, forced: bool) -> Result<bool> {
-        let clock = self.clock(lane);
+    /// Puts `raw` behind all that a closed lane did. Unless `forced`, only if that is free.
+    fn hand_over(&self, stream: StreamId, raw: RawStream, forced: bool) -> Result<bool> {
+        let clock = self.clock(stream);
         clock.stop(&self.driver)?;
-        let Some(last) = clock.last_mark() else { return Ok(true) };
-        if self.query(lane, last)? {
+        let Some(last) = clock.last_recorded() else { return Ok(true) };
+        if self.query(stream, last)? {
             return Ok(true);
         }
         self.driver.call(|device| {
-            let waits = forced && !device.is_capturing(stream)?;
+            let waits = forced && !device.is_capturing(raw)?;
             if waits {
-                device.wait(stream, last.event)?;
+                device.wait(raw, last.event)?;
             }
             Ok(waits)
         })
     }
 
-    pub(crate) fn close(&self, lane: Lane) {
-        self.driver.in_cleanup(self.clock(lane).stop(&self.driver));
-        self.closed.lock().push_back(lane);
+    pub(crate) fn close(&self, stream: StreamId) {
+        self.driver.in_cleanup(self.clock(stream).stop(&self.driver));
+        self.closed.lock().push_back(stream);
     }
 
     /// Tries again to let go of the streams that could not be as their lanes closed.
     pub(crate) fn stop_closed(&self) {
         // Off the list, so that none is given to a new stream meanwhile.
         let mut closed = self.closed.lock();
-        let (running, stopped) = closed.iter().partition(|&&lane| self.clock(lane).has_stream());
+        let (running, stopped) =
+            closed.iter().partition(|&&stream| self.clock(stream).has_stream());
         *closed = stopped;
         drop(closed);
-        VecDeque::into_iter(running).for_each(|lane| self.close(lane));
+        VecDeque::into_iter(running).for_each(|stream| self.close(stream));
     }
 
     #[inline]
-    fn clock(&self, lane: Lane) -> &Clock {
-        self.clocks.get(lane)
+    fn clock(&self, stream: StreamId) -> &Clock {
+        self.clocks.get(stream)
     }
 
     /// The stream of an open lane.
     #[inline]
-    pub(crate) fn stream(&self, lane: Lane) -> RawStream {
-        self.clock(lane).stream()
+    pub(crate) fn raw_stream(&self, stream: StreamId) -> RawStream {
+        self.clock(stream).stream()
     }
 
     /// Covers the work queued so far.
     #[inline]
-    pub(crate) fn stamp(&self, lane: Lane) -> Stamp {
-        Stamp::new(lane, self.clock(lane).now())
+    pub(crate) fn stamp(&self, stream: StreamId) -> Stamp {
+        Stamp::new(stream, self.clock(stream).now())
     }
 
     /// As [`stamp`](Self::stamp), for one of the first lanes, whose clock takes no call to find.
     #[inline(always)]
-    pub(crate) fn stamp_at_once(&self, lane: Lane) -> Option<Stamp> {
-        Some(Stamp::new(lane, self.clocks.get_near(lane)?.now()))
+    pub(crate) fn stamp_fast(&self, stream: StreamId) -> Option<Stamp> {
+        Some(Stamp::new(stream, self.clocks.get_near(stream)?.now()))
     }
 
     /// As [`stamp`](Self::stamp), with the event recorded at once, so that it covers no later work.
     #[inline(never)]
-    pub(crate) fn stamp_eagerly(&self, lane: Lane) -> Stamp {
-        Stamp::new(lane, self.clock(lane).stamp_eagerly(&self.driver))
+    pub(crate) fn stamp_eagerly(&self, stream: StreamId) -> Stamp {
+        Stamp::new(stream, self.clock(stream).stamp_eagerly(&self.driver))
     }
 
     /// Whether the work is known to have finished. Makes no call.
     #[inline]
     pub(crate) fn is_done(&self, stamp: Stamp) -> bool {
-        self.clock(stamp.lane()).is_done(stamp.tick())
+        self.clock(stamp.stream()).is_done(stamp.tick())
     }
 
-    /// Whether `lane` is known to have nothing to wait for. Makes no call.
+    /// Whether `stream` is known to have nothing to wait for. Makes no call.
     #[inline]
-    pub(crate) fn is_clear(&self, fences: &Fences, lane: Lane) -> bool {
-        fences.is_only(lane) || self.others_are_done(fences, lane)
+    pub(crate) fn is_clear(&self, fences: &Fences, stream: StreamId) -> bool {
+        fences.is_only(stream) || self.others_are_done(fences, stream)
     }
 
     #[inline(never)]
-    fn others_are_done(&self, fences: &Fences, lane: Lane) -> bool {
-        fences.iter().all(|stamp| stamp.lane() == lane || self.is_done(stamp))
+    fn others_are_done(&self, fences: &Fences, stream: StreamId) -> bool {
+        fences.iter().all(|stamp| stamp.stream() == stream || self.is_done(stamp))
     }
 
     #[inline]
@@ -155,39 +156,39 @@ impl Order {
         fences.retain(|stamp| !self.is_done(stamp));
     }
 
-    /// Makes later work on `lane` follow the fences. The host does not wait.
+    /// Makes later work on `stream` follow the fences. The host does not wait.
     #[inline]
-    pub(crate) fn wait_all(&self, lane: Lane, fences: &Fences) -> Result<()> {
-        if fences.is_only(lane) {
+    pub(crate) fn wait_all(&self, stream: StreamId, fences: &Fences) -> Result<()> {
+        if fences.is_only(stream) {
             return Ok(());
         }
-        fences.iter().try_for_each(|stamp| self.wait(lane, stamp))
+        fences.iter().try_for_each(|stamp| self.wait(stream, stamp))
     }
 
     #[inline]
-    pub(crate) fn wait(&self, lane: Lane, stamp: Stamp) -> Result<()> {
-        if stamp.lane() == lane || self.is_done(stamp) {
+    pub(crate) fn wait(&self, stream: StreamId, stamp: Stamp) -> Result<()> {
+        if stamp.stream() == stream || self.is_done(stamp) {
             return Ok(());
         }
-        self.wait_across(lane, stamp)
+        self.wait_across(stream, stamp)
     }
 
-    fn wait_across(&self, lane: Lane, stamp: Stamp) -> Result<()> {
-        let mut awaited = self.clock(lane).awaited.lock();
-        let awaited = awaited.entry(stamp.lane()).or_default();
+    fn wait_across(&self, stream: StreamId, stamp: Stamp) -> Result<()> {
+        let mut awaited = self.clock(stream).awaited.lock();
+        let awaited = awaited.entry(stamp.stream()).or_default();
         if *awaited < stamp.tick()
-            && let Some(mark) = self.mark(stamp)?
+            && let Some(recorded) = self.event_for(stamp)?
         {
-            self.driver.call(|device| device.wait(self.stream(lane), mark.event))?;
-            *awaited = mark.tick;
+            self.driver.call(|device| device.wait(self.raw_stream(stream), recorded.event))?;
+            *awaited = recorded.tick;
         }
         Ok(())
     }
 
     /// As [`wait`](Self::wait), for a stream that has no lane.
-    pub(crate) fn wait_on_foreign(&self, stream: RawStream, stamp: Stamp) -> Result<()> {
-        let Some(mark) = self.mark(stamp)? else { return Ok(()) };
-        self.driver.call(|device| device.wait(stream, mark.event))
+    pub(crate) fn wait_on_foreign(&self, raw: RawStream, stamp: Stamp) -> Result<()> {
+        let Some(recorded) = self.event_for(stamp)? else { return Ok(()) };
+        self.driver.call(|device| device.wait(raw, recorded.event))
     }
 
     /// Asks the device whether the work has finished.
@@ -195,15 +196,15 @@ impl Order {
         if self.is_done(stamp) {
             return Ok(true);
         }
-        self.mark(stamp)?.map_or(Ok(true), |mark| self.query(stamp.lane(), mark))
+        self.event_for(stamp)?.map_or(Ok(true), |recorded| self.query(stamp.stream(), recorded))
     }
 
     /// Blocks the host until the work has finished.
     pub(crate) fn finish(&self, stamp: Stamp) -> Result<()> {
         if !self.is_done(stamp)
-            && let Some(mark) = self.mark(stamp)?
+            && let Some(recorded) = self.event_for(stamp)?
         {
-            self.finish_mark(stamp.lane(), mark)?;
+            self.finish_recorded(stamp.stream(), recorded)?;
         }
         Ok(())
     }
@@ -212,44 +213,44 @@ impl Order {
         fences.iter().try_for_each(|stamp| self.finish(stamp))
     }
 
-    fn mark(&self, stamp: Stamp) -> Result<Option<Mark>> {
-        self.clock(stamp.lane()).mark(stamp.tick(), &self.driver)
+    fn event_for(&self, stamp: Stamp) -> Result<Option<Recorded>> {
+        self.clock(stamp.stream()).event_for(stamp.tick(), &self.driver)
     }
 
-    fn query(&self, lane: Lane, mark: Mark) -> Result<bool> {
-        let complete = self.driver.call(|device| device.is_complete(mark.event))?;
+    fn query(&self, stream: StreamId, recorded: Recorded) -> Result<bool> {
+        let complete = self.driver.call(|device| device.is_complete(recorded.event))?;
         if complete {
-            self.clock(lane).note_done(mark.tick);
+            self.clock(stream).note_done(recorded.tick);
         }
         Ok(complete)
     }
 
-    fn finish_mark(&self, lane: Lane, mark: Mark) -> Result<()> {
+    fn finish_recorded(&self, stream: StreamId, recorded: Recorded) -> Result<()> {
         self.driver.host_waits.increment();
-        self.driver.call(|device| device.synchronize(mark.event))?;
-        self.clock(lane).note_done(mark.tick);
+        self.driver.call(|device| device.synchronize(recorded.event))?;
+        self.clock(stream).note_done(recorded.tick);
         Ok(())
     }
 
-    pub(crate) fn begin_capture(&self, lane: Lane) -> Result<()> {
-        self.clock(lane).begin_capture(&self.driver)
+    pub(crate) fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        self.clock(stream).begin_capture(&self.driver)
     }
 
-    pub(crate) fn end_capture(&self, lane: Lane) -> Result<RawGraph> {
-        self.clock(lane).end_capture(&self.driver)
+    pub(crate) fn end_capture(&self, stream: StreamId) -> Result<RawGraph> {
+        self.clock(stream).end_capture(&self.driver)
     }
 
     /// Stops every lane and waits for its work. Returns whether memory may now be released, which
     /// it also may after a fault, since the device then runs nothing.
     pub(crate) fn shut_down(&self) -> bool {
-        let settle = |lane, clock: &Clock| {
+        let settle = |stream, clock: &Clock| {
             clock.stop(&self.driver)?;
-            clock.last_mark().map_or(Ok(()), |mark| self.finish_mark(lane, mark))
+            clock.last_recorded().map_or(Ok(()), |recorded| self.finish_recorded(stream, recorded))
         };
         let mut settled = true;
         for (index, clock) in self.clocks.iter().enumerate() {
             settled &= (0..LAST_TRIES).any(|_| {
-                let result = settle(Lane(index as u16), clock);
+                let result = settle(StreamId(index as u16), clock);
                 matches!(result, Err(Error::Fault(_))) || self.driver.in_cleanup(result).is_some()
             });
             clock.destroy(&self.driver);
@@ -262,13 +263,13 @@ impl Order {
 pub(crate) struct Poller<'a> {
     order: &'a Order,
     /// The lane whose own stamps count as clear.
-    own: Option<Lane>,
+    own: Option<StreamId>,
     unfinished: Vec<Stamp>,
     met_a_capture: bool,
 }
 
 impl<'a> Poller<'a> {
-    pub(crate) fn new(order: &'a Order, own: Option<Lane>) -> Self {
+    pub(crate) fn new(order: &'a Order, own: Option<StreamId>) -> Self {
         Self { order, own, unfinished: Vec::new(), met_a_capture: false }
     }
 
@@ -283,10 +284,11 @@ impl<'a> Poller<'a> {
 
     /// A failed query counts as "not yet": the caller has other ways to get memory.
     pub(crate) fn is_past(&mut self, stamp: Stamp) -> bool {
-        if Some(stamp.lane()) == self.own || self.order.is_done(stamp) {
+        if Some(stamp.stream()) == self.own || self.order.is_done(stamp) {
             return true;
         }
-        let precedes = |seen: &Stamp| seen.lane() == stamp.lane() && seen.tick() <= stamp.tick();
+        let precedes =
+            |seen: &Stamp| seen.stream() == stamp.stream() && seen.tick() <= stamp.tick();
         if self.unfinished.iter().any(precedes) {
             return false;
         }

@@ -2,17 +2,17 @@
 
 use std::sync::OnceLock;
 
-use super::stamp::Lane;
+use super::stamp::StreamId;
 
 /// Most programs have no more lanes than this, and theirs are found by arithmetic alone.
 const NEAR: usize = 32;
 
-pub(crate) struct ByLane<T> {
+pub(crate) struct PerStream<T> {
     near: Box<[OnceLock<T>; NEAR]>,
     far: boxcar::Vec<T>,
 }
 
-impl<T> ByLane<T> {
+impl<T> PerStream<T> {
     pub(crate) fn new() -> Self {
         Self { near: Box::new([const { OnceLock::new() }; NEAR]), far: boxcar::Vec::new() }
     }
@@ -30,21 +30,21 @@ impl<T> ByLane<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self, lane: Lane) -> &T {
-        match self.get_near(lane) {
+    pub(crate) fn get(&self, stream: StreamId) -> &T {
+        match self.get_near(stream) {
             Some(value) => value,
-            None => self.get_far(lane),
+            None => self.get_far(stream),
         }
     }
 
     #[inline(always)]
-    pub(super) fn get_near(&self, lane: Lane) -> Option<&T> {
-        self.near.get(lane.index())?.get()
+    pub(super) fn get_near(&self, stream: StreamId) -> Option<&T> {
+        self.near.get(stream.index())?.get()
     }
 
     #[cold]
-    fn get_far(&self, lane: Lane) -> &T {
-        &self.far[lane.index() - NEAR]
+    fn get_far(&self, stream: StreamId) -> &T {
+        &self.far[stream.index() - NEAR]
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {

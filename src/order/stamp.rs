@@ -6,9 +6,9 @@ const TICK_BITS: u32 = 48;
 
 /// The index of a stream's clock. It outlives the stream, and is given to a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Lane(pub(crate) u16);
+pub(crate) struct StreamId(pub(crate) u16);
 
-impl Lane {
+impl StreamId {
     #[inline]
     pub(crate) fn index(self) -> usize {
         self.0.into()
@@ -23,13 +23,13 @@ pub(crate) struct Stamp(u64);
 impl Stamp {
     /// A clock ticks once for each event, so 48 bits last years at the driver's fastest.
     #[inline]
-    pub(crate) fn new(lane: Lane, tick: u64) -> Self {
-        Self(u64::from(lane.0) << TICK_BITS | tick)
+    pub(crate) fn new(stream: StreamId, tick: u64) -> Self {
+        Self(u64::from(stream.0) << TICK_BITS | tick)
     }
 
     #[inline]
-    pub(crate) fn lane(self) -> Lane {
-        Lane((self.0 >> TICK_BITS) as u16)
+    pub(crate) fn stream(self) -> StreamId {
+        StreamId((self.0 >> TICK_BITS) as u16)
     }
 
     #[inline]
@@ -50,7 +50,7 @@ pub(crate) struct Fences {
 impl Fences {
     #[inline(always)]
     pub(crate) fn add(&mut self, stamp: Stamp) {
-        if self.is_only(stamp.lane()) {
+        if self.is_only(stamp.stream()) {
             self.first.0 = self.first.0.max(stamp.0);
         } else {
             self.add_beside_others(stamp);
@@ -59,11 +59,11 @@ impl Fences {
 
     #[cold]
     fn add_beside_others(&mut self, stamp: Stamp) {
-        if stamp.lane() == self.first.lane() {
+        if stamp.stream() == self.first.stream() {
             self.first.0 = self.first.0.max(stamp.0);
         } else if stamp.tick() > 0 {
             let rest = self.rest.get_or_insert_default();
-            match rest.binary_search_by_key(&stamp.lane().0, |held| held.lane().0) {
+            match rest.binary_search_by_key(&stamp.stream().0, |held| held.stream().0) {
                 Ok(held) => rest[held].0 = rest[held].0.max(stamp.0),
                 Err(place) => rest.insert(place, stamp),
             }
@@ -97,8 +97,8 @@ impl Fences {
 
     /// Whether no other lane has a stamp here.
     #[inline]
-    pub(crate) fn is_only(&self, lane: Lane) -> bool {
-        self.rest.is_none() && (self.first.lane() == lane || self.is_empty())
+    pub(crate) fn is_only(&self, stream: StreamId) -> bool {
+        self.rest.is_none() && (self.first.stream() == stream || self.is_empty())
     }
 
     #[inline(always)]
@@ -115,13 +115,13 @@ impl Fences {
 
     /// The work of one lane, which may be none.
     #[inline]
-    pub(crate) fn of(&self, lane: Lane) -> Stamp {
-        if self.is_only(lane) { Stamp::new(lane, self.first.tick()) } else { self.find(lane) }
+    pub(crate) fn of(&self, stream: StreamId) -> Stamp {
+        if self.is_only(stream) { Stamp::new(stream, self.first.tick()) } else { self.find(stream) }
     }
 
     #[cold]
-    fn find(&self, lane: Lane) -> Stamp {
-        self.iter().find(|stamp| stamp.lane() == lane).unwrap_or(Stamp::new(lane, 0))
+    fn find(&self, stream: StreamId) -> Stamp {
+        self.iter().find(|stamp| stamp.stream() == stream).unwrap_or(Stamp::new(stream, 0))
     }
 
     #[inline(always)]
@@ -180,23 +180,23 @@ mod tests {
             steps in prop::collection::vec((0..6u8, 0..5u16, 0..9u64), 0..60),
         ) {
             let (mut fences, mut latest) = (Fences::default(), BTreeMap::new());
-            for (step, lane, tick) in steps {
+            for (step, stream, tick) in steps {
                 if step == 0 {
                     fences.retain(|stamp| stamp.tick() > tick);
                     latest.retain(|_, &mut held| held > tick);
                 } else {
-                    let mut merged = Fences::from(Stamp::new(Lane(lane), tick));
+                    let mut merged = Fences::from(Stamp::new(StreamId(stream), tick));
                     merged.merge(&fences);
-                    if step == 1 { fences = merged } else { fences.add(Stamp::new(Lane(lane), tick)) }
-                    latest.insert(lane, tick.max(latest.get(&lane).copied().unwrap_or(0)));
+                    if step == 1 { fences = merged } else { fences.add(Stamp::new(StreamId(stream), tick)) }
+                    latest.insert(stream, tick.max(latest.get(&stream).copied().unwrap_or(0)));
                     latest.retain(|_, &mut held| held > 0);
                 }
                 let held = fences.iter().filter(|stamp| stamp.tick() > 0);
-                let mut held: Vec<_> = held.map(|stamp| (stamp.lane().0, stamp.tick())).collect();
+                let mut held: Vec<_> = held.map(|stamp| (stamp.stream().0, stamp.tick())).collect();
                 held.sort_unstable();
                 prop_assert_eq!(held, Vec::from_iter(latest.clone()));
-                prop_assert_eq!(fences.of(Lane(lane)).tick(), latest.get(&lane).copied().unwrap_or(0));
-                prop_assert!(!fences.is_only(Lane(lane)) || latest.keys().all(|&only| only == lane));
+                prop_assert_eq!(fences.of(StreamId(stream)).tick(), latest.get(&stream).copied().unwrap_or(0));
+                prop_assert!(!fences.is_only(StreamId(stream)) || latest.keys().all(|&only| only == stream));
             }
         }
     }

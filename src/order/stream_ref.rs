@@ -2,19 +2,19 @@
 
 use super::Order;
 use super::clock::Recording;
-use super::stamp::{Lane, Stamp};
+use super::stamp::{Stamp, StreamId};
 
 /// Names an open lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct LaneRef {
-    pub(crate) id: Lane,
+pub(crate) struct StreamRef {
+    pub(crate) id: StreamId,
     /// Tells this stream from the lane's earlier ones, whose forgotten guards may remain.
     pub(crate) life: u32,
     /// `None` for a stream that the runtime made.
     pub(crate) adopted: Option<Recording>,
 }
 
-impl LaneRef {
+impl StreamRef {
     /// Covers the work queued so far.
     #[inline]
     pub(crate) fn stamp(self, order: &Order) -> Stamp {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::memory::{Holder, Memory, State, Storage};
+use crate::memory::{ArrayHeader, ArrayState, DeviceState, Holder};
 use crate::space::{Occupant, Pages};
 use crate::thread;
 
@@ -13,37 +13,37 @@ pub(super) enum Use {
     Pinned,
     Idle,
     /// On its way to or from an array, on another thread.
-    ChangingHands,
+    InFlux,
 }
 
 /// Runs `visit` under the lock of the array that holds the block, if one does.
 pub(crate) fn with_holder<R>(
-    memory: &Memory,
+    memory: &DeviceState,
     occupant: &Occupant,
-    visit: impl FnOnce(&Arc<Storage>, &mut State) -> R,
+    visit: impl FnOnce(&Arc<ArrayHeader>, &mut ArrayState) -> R,
 ) -> Option<R> {
-    let storage = memory.table.get(occupant.owner)?;
-    let mut state = storage.lock();
+    let header = memory.table.get(occupant.owner)?;
+    let mut state = header.lock();
     let holds_it = state.block.as_ref().is_some_and(|block| block.span == occupant.span);
-    holds_it.then(|| visit(&storage, &mut state))
+    holds_it.then(|| visit(&header, &mut state))
 }
 
-pub(super) fn use_of(memory: &Memory, occupant: &Occupant) -> Use {
-    let classify = |storage: &Arc<Storage>, state: &mut State| {
-        let held_by = |holder| state.claims.iter().any(|claim| claim.holder == holder);
+pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> Use {
+    let classify = |header: &Arc<ArrayHeader>, state: &mut ArrayState| {
+        let held_by = |holder| state.borrows.iter().any(|record| record.holder == holder);
         if held_by(Holder::Pin) || held_by(Holder::Graph) {
             Use::Pinned
         } else if held_by(Holder::Guard(thread::id())) {
             Use::GuardedHere
-        } else if !state.claims.is_empty() {
+        } else if !state.borrows.is_empty() {
             Use::GuardedElsewhere
-        } else if storage.handles() > 0 {
+        } else if header.handles() > 0 {
             Use::Idle
         } else {
-            Use::ChangingHands
+            Use::InFlux
         }
     };
-    with_holder(memory, occupant, classify).unwrap_or(Use::ChangingHands)
+    with_holder(memory, occupant, classify).unwrap_or(Use::InFlux)
 }
 
 /// The bytes of each use.
@@ -53,13 +53,13 @@ pub(super) struct Census {
     pub(super) guarded_elsewhere: usize,
     pub(super) pinned: usize,
     pub(super) idle: usize,
-    pub(super) changing_hands: usize,
+    pub(super) in_flux: usize,
     /// The pages that guarded and pinned blocks touch.
     pub(super) held_pages: usize,
 }
 
 impl Census {
-    pub(super) fn take(memory: &Memory, pages: &Pages) -> Self {
+    pub(super) fn take(memory: &DeviceState, pages: &Pages) -> Self {
         let (mut census, mut counted_to) = (Self::default(), 0);
         for occupant in pages.space.occupants() {
             let usage = use_of(memory, &occupant);
@@ -68,9 +68,9 @@ impl Census {
                 Use::GuardedElsewhere => &mut census.guarded_elsewhere,
                 Use::Pinned => &mut census.pinned,
                 Use::Idle => &mut census.idle,
-                Use::ChangingHands => &mut census.changing_hands,
+                Use::InFlux => &mut census.in_flux,
             } += occupant.len;
-            if !matches!(usage, Use::Idle | Use::ChangingHands) {
+            if !matches!(usage, Use::Idle | Use::InFlux) {
                 let touched = pages.space.touched_pages(occupant.span, pages.limits.page);
                 census.held_pages += touched.end - touched.start.max(counted_to);
                 counted_to = touched.end;

@@ -23,12 +23,12 @@ const MOVES_PER_EVICTION: usize = 16;
 
 impl Ladder {
     /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If
-    /// `thrifty`, it only slides, and only where that costs less than evicting `len` would.
+    /// `cheap_only`, it only slides, and only where that costs less than evicting `len` would.
     pub(super) fn compact(
         &self,
         pool: &mut Pool,
         len: usize,
-        thrifty: bool,
+        cheap_only: bool,
         report: &mut OutOfMemory,
     ) -> Result<Option<SpanId>> {
         let order = &self.memory.order;
@@ -37,7 +37,7 @@ impl Ladder {
             return Ok(Some(span));
         }
         // A slide stops if another thread guards one of its arrays meanwhile.
-        if let Some(window) = self.cheapest_window(pool, len, thrifty) {
+        if let Some(window) = self.cheapest_window(pool, len, cheap_only) {
             let moved = self.slide(pool, &window)?;
             event!(DEBUG, "compact", bytes = moved, blocks = window.len());
             report.moved += moved;
@@ -45,7 +45,7 @@ impl Ladder {
                 return Ok(Some(span));
             }
         }
-        if thrifty {
+        if cheap_only {
             return Ok(None);
         }
         let span = pool.pages.remap(len, order)?;
@@ -53,10 +53,10 @@ impl Ladder {
     }
 
     /// The blocks of the window that moves the fewest bytes, in address order.
-    fn cheapest_window(&self, pool: &Pool, len: usize, thrifty: bool) -> Option<Vec<Occupant>> {
+    fn cheapest_window(&self, pool: &Pool, len: usize, cheap_only: bool) -> Option<Vec<Occupant>> {
         let space = &pool.pages.space;
         let worthwhile =
-            |moved: usize, gained: usize| !thrifty || moved / MOVES_PER_EVICTION <= gained;
+            |moved: usize, gained: usize| !cheap_only || moved / MOVES_PER_EVICTION <= gained;
         // Among very many spans the average is a good guide, and much cheaper than the search.
         if space.free_span_count() > SPANS_PER_REQUEST
             && !worthwhile(space.used_bytes(), space.free_bytes())

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use super::reclaim::purge;
 use crate::error::{Error, Result};
-use crate::memory::Memory;
+use crate::memory::DeviceState;
 
 pub(crate) struct IdleTrim(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl IdleTrim {
-    pub(crate) fn start(memory: &Arc<Memory>, period: Duration) -> Result<Self> {
+    pub(crate) fn start(memory: &Arc<DeviceState>, period: Duration) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let memory = Arc::clone(memory);
         let watch = move || {

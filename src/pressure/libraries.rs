@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use gpugc_collector::Depth;
 
 use super::census::Census;
-use super::{Climb, Ladder};
+use super::{Attempt, Ladder};
 use crate::error::Result;
-use crate::resource::{Relief, Resources};
+use crate::resource::{Reclaimer, Resources};
 use crate::sync::sleep;
 
 /// What the first eviction for a library frees. Each further one doubles it.
@@ -20,42 +20,42 @@ const NAP: Duration = Duration::from_micros(200);
 
 /// Held by the runtime's handles and its resource kinds, but not by streams. A dead resource may
 /// own a stream, so waiting for the last stream before destroying it would wait for ever.
-pub(crate) struct Keeper(pub(crate) Arc<Ladder>);
+pub(crate) struct ResourceOwner(pub(crate) Arc<Ladder>);
 
-impl Drop for Keeper {
+impl Drop for ResourceOwner {
     fn drop(&mut self) {
         self.0.resources.close();
     }
 }
 
-impl Relief for Keeper {
+impl Reclaimer for ResourceOwner {
     fn resources(&self) -> &Arc<Resources> {
         &self.0.resources
     }
 
     fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool) {
-        let mut climb = Climb::new(usize::MAX);
-        self.0.collect(depth, &mut climb);
-        self.0.await_answers(&climb, enough);
+        let mut attempt = Attempt::new(usize::MAX);
+        self.0.collect(depth, &mut attempt);
+        self.0.await_answers(&attempt, enough);
     }
 
     fn charge(&self, bytes: usize) -> Result<()> {
-        let (ladder, mut climb) = (&*self.0, Climb::new(bytes));
-        ladder.collect_if_due(&mut climb);
-        if ladder.climb_to_charge(bytes, &mut climb)? {
+        let (ladder, mut attempt) = (&*self.0, Attempt::new(bytes));
+        ladder.collect_if_due(&mut attempt);
+        if ladder.make_room_to_charge(bytes, &mut attempt)? {
             return Ok(());
         }
-        climb.report.silent_threads = climb.silent_threads();
+        attempt.report.silent_threads = attempt.silent_threads();
         let pool = ladder.memory.pool();
-        ladder.explain(&Census::take(&ladder.memory, &pool.pages), &pool, &mut climb)?;
+        ladder.explain(&Census::take(&ladder.memory, &pool.pages), &pool, &mut attempt)?;
         drop(pool);
-        Err(ladder.out_of_memory(climb))
+        Err(ladder.out_of_memory(attempt))
     }
 }
 
 impl Ladder {
     /// Tries each way to make room for a charge, the cheapest first. Returns whether one did.
-    fn climb_to_charge(&self, bytes: usize, climb: &mut Climb) -> Result<bool> {
+    fn make_room_to_charge(&self, bytes: usize, attempt: &mut Attempt) -> Result<bool> {
         let after_reaping = || {
             self.resources.finish_dead();
             self.try_charge(bytes, None)
@@ -68,7 +68,7 @@ impl Ladder {
             return Ok(false);
         }
 
-        self.collect(Depth::Young, climb);
+        self.collect(Depth::Young, attempt);
         let caches_are_large = || self.resources.charges.now() > budget / CACHE_SHARE;
         loop {
             if after_reaping()? {
@@ -79,25 +79,25 @@ impl Ladder {
             }
         }
 
-        self.collect(Depth::Full, climb);
-        if after_reaping()? || self.try_charge(bytes, Some(climb))? {
+        self.collect(Depth::Full, attempt);
+        if after_reaping()? || self.try_charge(bytes, Some(attempt))? {
             return Ok(true);
         }
 
         self.resources.drop_all_unused();
-        if self.try_charge(bytes, Some(climb))? {
+        if self.try_charge(bytes, Some(attempt))? {
             return Ok(true);
         }
 
-        self.await_answers(climb, &|| false);
-        Ok(after_reaping()? || self.try_charge(bytes, Some(climb))?)
+        self.await_answers(attempt, &|| false);
+        Ok(after_reaping()? || self.try_charge(bytes, Some(attempt))?)
     }
 
     /// Waits for the threads that were asked to collect, until they have or there is `enough`.
-    fn await_answers(&self, climb: &Climb, enough: &dyn Fn() -> bool) {
+    fn await_answers(&self, attempt: &Attempt, enough: &dyn Fn() -> bool) {
         let start = Instant::now();
-        while !climb.silent_threads().is_empty()
-            && start.elapsed() < self.policy.patience
+        while !attempt.silent_threads().is_empty()
+            && start.elapsed() < self.settings.patience
             && !enough()
         {
             self.collectors.answer(self.memory.driver());
@@ -107,7 +107,7 @@ impl Ladder {
 
     /// Charges the budget if it has room once free pages are given back or, given a climb, once
     /// arrays are moved and evicted.
-    fn try_charge(&self, bytes: usize, climb: Option<&mut Climb>) -> Result<bool> {
+    fn try_charge(&self, bytes: usize, attempt: Option<&mut Attempt>) -> Result<bool> {
         let mut pool = self.memory.pool();
         let Some(allowed) = pool.pages.allowed_under(pool.pages.limits.budget, bytes) else {
             return Ok(false);
@@ -115,8 +115,8 @@ impl Ladder {
         let fits = pool.pages.reserved() <= allowed || {
             let _bypass = self.memory.nurseries.bypass();
             pool.drain_all(&self.memory);
-            match climb {
-                Some(climb) => self.shrink(&mut pool, allowed, climb)?,
+            match attempt {
+                Some(attempt) => self.shrink(&mut pool, allowed, attempt)?,
                 None => pool.pages.trim_to(allowed, &self.memory.order)?,
             }
         };
@@ -148,17 +148,17 @@ impl Ladder {
 
     /// Climbs one rung for a library. Returns false past the last.
     fn give_back(&self, rung: u32) -> Result<bool> {
-        let (memory, mut climb) = (&*self.memory, Climb::new(usize::MAX));
+        let (memory, mut attempt) = (&*self.memory, Attempt::new(usize::MAX));
         memory.driver().check()?;
         match rung {
             0 => {}
-            1 => _ = self.collect(Depth::Young, &mut climb),
-            2 => _ = self.collect(Depth::Full, &mut climb),
+            1 => _ = self.collect(Depth::Young, &mut attempt),
+            2 => _ = self.collect(Depth::Full, &mut attempt),
             _ => _ = self.resources.drop_all_unused(),
         }
         // With eviction on, the garbage of a thread that does not answer can be spilled.
-        if !self.policy.evict {
-            self.await_answers(&climb, &|| false);
+        if !self.settings.evict {
+            self.await_answers(&attempt, &|| false);
         }
         self.resources.finish_dead();
         let mut pool = memory.pool();
@@ -169,8 +169,8 @@ impl Ladder {
             let used = pool.pages.space.used_bytes().saturating_sub(wanted);
             // Other threads could bring arrays back for ever, so the doubling also ends it.
             let may_evict =
-                self.policy.evict && wanted / 4 < pool.pages.peak_reserved.max(FIRST_EVICTION);
-            if !may_evict || self.evict_down_to(&mut pool, used, &mut climb)? == 0 {
+                self.settings.evict && wanted / 4 < pool.pages.peak_reserved.max(FIRST_EVICTION);
+            if !may_evict || self.evict_down_to(&mut pool, used, &mut attempt)? == 0 {
                 return Ok(false);
             }
         }

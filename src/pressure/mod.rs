@@ -19,10 +19,10 @@ use self::collect::{Asked, Collectors, Pacer};
 pub use self::collect::{Attached, Polled, Pressure, SharedHook};
 use self::evict::Victims;
 pub(crate) use self::idle::IdleTrim;
-pub(crate) use self::libraries::Keeper;
+pub(crate) use self::libraries::ResourceOwner;
 pub use self::reclaim::GcReport;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{Memory, Request, Supply};
+use crate::memory::{BlockAllocator, DeviceState, Request};
 use crate::resource::Resources;
 use crate::space::Fenced;
 use crate::sync::{AtomicUsize, Mutex};
@@ -30,7 +30,7 @@ use crate::sync::{AtomicUsize, Mutex};
 const LARGEST_IN_AN_ERROR: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
+pub(crate) struct Settings {
     pub(crate) evict: bool,
     pub(crate) stress: bool,
     /// How long an allocation waits for other threads before it fails.
@@ -39,10 +39,10 @@ pub(crate) struct Policy {
 
 /// Held by every runtime handle and stream, so it lives for as long as anything can allocate.
 pub(crate) struct Ladder {
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<DeviceState>,
     pub(crate) collectors: Arc<Collectors>,
     pub(crate) resources: Arc<Resources>,
-    pub(crate) policy: Policy,
+    pub(crate) settings: Settings,
     pub(crate) pacer: Mutex<Pacer>,
     /// Locked only under the pool's lock.
     victims: Mutex<Victims>,
@@ -52,7 +52,7 @@ pub(crate) struct Ladder {
 }
 
 /// What one allocation has tried so far.
-pub(crate) struct Climb {
+pub(crate) struct Attempt {
     report: OutOfMemory,
     /// The other threads' heaps that were asked for a full collection, once that has happened.
     asked: Option<Asked>,
@@ -60,7 +60,7 @@ pub(crate) struct Climb {
     unsettled: bool,
 }
 
-impl Climb {
+impl Attempt {
     fn new(requested: usize) -> Self {
         Self {
             report: OutOfMemory { requested, ..OutOfMemory::default() },
@@ -74,17 +74,17 @@ impl Climb {
     }
 }
 
-impl Supply for Ladder {
+impl BlockAllocator for Ladder {
     fn obtain(&self, request: &mut Request) -> Result<Fenced> {
         // Rung 1, this stream's nursery, was the caller's. Rung 2: the free space.
         let busy_bytes = match self.take_free_space(request)? {
             Ok(found) => return Ok(found),
             Err(busy_bytes) => busy_bytes,
         };
-        let mut climb = Climb::new(request.len);
+        let mut attempt = Attempt::new(request.len);
 
         // Rung 3: a paced collection, so that garbage does not fill a device that others share.
-        if self.collect_if_due(&mut climb)
+        if self.collect_if_due(&mut attempt)
             && let Some(found) = self.reuse(request)
         {
             return Ok(found);
@@ -97,7 +97,7 @@ impl Supply for Ladder {
 
         // Rung 5: collect, the young and then everything.
         for depth in [Depth::Young, Depth::Full] {
-            if self.collect_under_pressure(depth, &mut climb)
+            if self.collect_under_pressure(depth, &mut attempt)
                 && let Some(found) = self.reuse_or_grow(request)?
             {
                 return Ok(found);
@@ -107,13 +107,13 @@ impl Supply for Ladder {
         let mut dropped_resources = false;
         loop {
             // Rungs 6 and 7: compact and evict, with the space to ourselves.
-            climb.report.silent_threads = climb.silent_threads();
-            if let Some(found) = self.squeeze(request, &mut climb)? {
+            attempt.report.silent_threads = attempt.silent_threads();
+            if let Some(found) = self.compact_or_evict(request, &mut attempt)? {
                 return Ok(found);
             }
-            if climb.asked.is_none() {
+            if attempt.asked.is_none() {
                 // The full collection was skipped as fruitless, but one precedes every error.
-                self.collect(Depth::Full, &mut climb);
+                self.collect(Depth::Full, &mut attempt);
                 continue;
             }
             // A dead or cached resource may hold a charge, an array or a pin.
@@ -122,23 +122,27 @@ impl Supply for Ladder {
                 continue;
             }
             // Rung 8: wait for other threads.
-            if !self.wait_for_others(request, &climb) {
-                return Err(self.out_of_memory(climb));
+            if !self.wait_for_others(request, &attempt) {
+                return Err(self.out_of_memory(attempt));
             }
         }
     }
 }
 
 impl Ladder {
-    pub(crate) fn new(memory: Arc<Memory>, policy: Policy, idle_trim: Option<IdleTrim>) -> Self {
+    pub(crate) fn new(
+        memory: Arc<DeviceState>,
+        settings: Settings,
+        idle_trim: Option<IdleTrim>,
+    ) -> Self {
         let (pacer, victims) = (Mutex::default(), Mutex::default());
         let (collectors, resources) =
-            (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory, policy.patience)));
+            (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory, settings.patience)));
         Self {
             memory,
             collectors,
             resources,
-            policy,
+            settings,
             pacer,
             victims,
             look_every: AtomicUsize::new(0),
@@ -146,7 +150,7 @@ impl Ladder {
         }
     }
 
-    fn out_of_memory(&self, Climb { mut report, .. }: Climb) -> Error {
+    fn out_of_memory(&self, Attempt { mut report, .. }: Attempt) -> Error {
         report.largest = self.memory.largest_arrays(LARGEST_IN_AN_ERROR, |_| ());
         report.foreign = self.memory.foreign_bytes();
         Error::OutOfMemory(Box::new(report))
@@ -161,8 +165,8 @@ impl Ladder {
     }
 
     fn answer_requests(&self, bytes: usize) {
-        if self.policy.stress {
-            self.collect(Depth::Full, &mut Climb::new(bytes));
+        if self.settings.stress {
+            self.collect(Depth::Full, &mut Attempt::new(bytes));
         }
         self.ask_early(bytes);
         self.collectors.answer(self.memory.driver());

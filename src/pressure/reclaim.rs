@@ -4,10 +4,10 @@ use gpugc_collector::Depth;
 
 use super::census::Census;
 use super::evict::Eviction;
-use super::{Climb, Ladder};
+use super::{Attempt, Ladder};
 use crate::error::{Error, Result};
 use crate::log::event;
-use crate::memory::{Memory, Pool};
+use crate::memory::{DeviceState, Pool};
 use crate::size::Bytes;
 
 /// What [`Runtime::perform_gc`](crate::Runtime::perform_gc) or
@@ -28,7 +28,7 @@ pub struct GcReport {
 }
 
 /// Returns dead blocks to the driver, as far as they make up whole pages.
-pub(super) fn purge(memory: &Memory) -> Result<usize> {
+pub(super) fn purge(memory: &DeviceState) -> Result<usize> {
     memory.driver().check()?;
     memory.order.stop_closed();
     let mut pool = memory.pool();
@@ -47,8 +47,8 @@ impl Ladder {
     pub(crate) fn reclaim(&self, evict_all: bool) -> Result<GcReport> {
         let (memory, order) = (&*self.memory, &self.memory.order);
         memory.driver().check()?;
-        let mut climb = Climb::new(usize::MAX);
-        let collected = self.collect(Depth::Full, &mut climb);
+        let mut attempt = Attempt::new(usize::MAX);
+        let collected = self.collect(Depth::Full, &mut attempt);
         self.resources.drop_all_unused();
         order.stop_closed();
         let mut pool = memory.pool();
@@ -56,7 +56,7 @@ impl Ladder {
         let bypass = memory.nurseries.bypass();
         pool.drain_all(memory);
         let evicted_bytes =
-            if evict_all { self.evict_down_to(&mut pool, 0, &mut climb)? } else { 0 };
+            if evict_all { self.evict_down_to(&mut pool, 0, &mut attempt)? } else { 0 };
         let moved_bytes = self.pack(&mut pool)?;
         pool.pages.trim(usize::MAX, order)?;
         pool.drop_spares();
@@ -74,11 +74,11 @@ impl Ladder {
         &self,
         pool: &mut Pool,
         used: usize,
-        climb: &mut Climb,
+        attempt: &mut Attempt,
     ) -> Result<usize> {
         let (mut eviction, mut evicted) = (Eviction::default(), 0);
         while pool.pages.space.used_bytes() > used
-            && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut climb.report)?
+            && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut attempt.report)?
         {
             evicted += len;
         }
@@ -90,16 +90,16 @@ impl Ladder {
         memory.driver().check()?;
         let limits = memory.pool().pages.limits.with_budget(budget)?;
         let needed = memory.pool().pages.reserved() + self.resources.charges.now();
-        let mut climb = Climb::new(needed.saturating_sub(limits.usable_budget()));
-        if climb.report.requested > 0 {
-            self.collect(Depth::Full, &mut climb);
+        let mut attempt = Attempt::new(needed.saturating_sub(limits.usable_budget()));
+        if attempt.report.requested > 0 {
+            self.collect(Depth::Full, &mut attempt);
             self.resources.drop_all_unused();
         }
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         let fits = match pool.pages.allowed_under(limits.budget, 0) {
             Some(allowed) if pool.pages.reserved() > allowed => {
-                self.shrink(&mut pool, allowed, &mut climb)?
+                self.shrink(&mut pool, allowed, &mut attempt)?
             }
             allowed => allowed.is_some(),
         };
@@ -118,13 +118,13 @@ impl Ladder {
         &self,
         pool: &mut Pool,
         allowed: usize,
-        climb: &mut Climb,
+        attempt: &mut Attempt,
     ) -> Result<bool> {
         let memory = &*self.memory;
         pool.drain_all(memory);
         let census = Census::take(memory, &pool.pages);
         if census.held_pages > allowed
-            || !self.policy.evict && census.held() + census.idle > allowed
+            || !self.settings.evict && census.held() + census.idle > allowed
         {
             return Ok(false);
         }
@@ -134,8 +134,8 @@ impl Ladder {
         }
         // Pages that blocks share may keep it too high even after packing: then evict the rest.
         for used in [allowed, 0] {
-            if self.policy.evict {
-                self.evict_down_to(pool, used, climb)?;
+            if self.settings.evict {
+                self.evict_down_to(pool, used, attempt)?;
             }
             if trim(pool)? || self.pack(pool).and_then(|_| trim(pool))? {
                 return Ok(true);

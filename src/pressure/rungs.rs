@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::census::Census;
 use super::evict::Eviction;
-use super::{Climb, Ladder};
+use super::{Attempt, Ladder};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::{Pool, Request};
@@ -21,7 +21,7 @@ const LARGE_GUARD_DIVISOR: usize = 64;
 /// Eviction in vain moves less than the request, so only requests of this share are checked first.
 const LARGE_REQUEST_DIVISOR: usize = 8;
 /// How often eviction stands in for a compaction that would have made room.
-const THRIFTY_ROUNDS: u32 = 3;
+const CHEAP_ROUNDS: u32 = 3;
 /// A nursery sheds blocks at a miss once it holds over a page, and this share of what is reserved.
 const NURSERY_SHARE: usize = 32;
 /// Draining few blocks at first keeps an allocation short, and doubling keeps the searches few.
@@ -54,35 +54,35 @@ impl Ladder {
         let budget = pool.pages.limits.usable_budget();
         let large = (budget / LARGE_GUARD_DIVISOR..=budget).contains(&request.len);
         let crowded = pool.pages.space.used_bytes() + request.len > budget / 2;
-        if !(request.for_guard && large && crowded && request.patience.turn.is_none()) {
+        if !(request.for_guard && large && crowded && request.wait.turn.is_none()) {
             return pool;
         }
         drop(pool);
-        request.patience.queue();
+        request.wait.queue();
         self.memory.pool()
     }
 
     fn find_clear(&self, pool: &mut Pool, request: &Request) -> Result<SpanId, usize> {
-        let (memory, &Request { len, lane, fit, .. }) = (&*self.memory, request);
-        pool.collect_mail(memory, Some(lane));
-        if fit == Fit::Tight && memory.nurseries.others_are_empty(lane) {
-            pool.drain_lane(memory, lane, usize::MAX);
+        let (memory, &Request { len, stream, fit, .. }) = (&*self.memory, request);
+        pool.free_deferred(memory, Some(stream));
+        if fit == Fit::Tight && memory.nurseries.others_are_empty(stream) {
+            pool.drain_stream(memory, stream, usize::MAX);
         }
-        let found = pool.pages.fit(len, fit, |fences| memory.order.is_clear(fences, lane));
+        let found = pool.pages.fit(len, fit, |fences| memory.order.is_clear(fences, stream));
         found.map_or_else(|| self.drain_to_fit(pool, request), Ok)
     }
 
     fn drain_to_fit(&self, pool: &mut Pool, request: &Request) -> Result<SpanId, usize> {
-        let (memory, &Request { len, lane, fit, .. }) = (&*self.memory, request);
+        let (memory, &Request { len, stream, fit, .. }) = (&*self.memory, request);
         // Finished blocks come before this stream's own, whose fences would spread as they merge.
-        let mut poller = Poller::new(&memory.order, Some(lane));
+        let mut poller = Poller::new(&memory.order, Some(stream));
         let unfinished = pool.drain_finished(memory, request, &mut poller);
         let mut most = FIRST_DRAINED;
         loop {
             if let Some(span) = pool.pages.fit(len, fit, |fences| poller.is_clear(fences)) {
                 return Ok(span);
             }
-            if !pool.drain_lane(memory, lane, most) {
+            if !pool.drain_stream(memory, stream, most) {
                 break;
             }
             most = most.saturating_mul(2);
@@ -98,7 +98,7 @@ impl Ladder {
     /// Rungs 1 and 2 again, after a collection.
     pub(super) fn reuse(&self, request: &mut Request) -> Option<Fenced> {
         let mut pool = self.pool_in_turn(request);
-        if let Offer::Block(dead) = self.memory.nurseries.take(request.lane, request.len, false) {
+        if let Offer::Block(dead) = self.memory.nurseries.take(request.stream, request.len, false) {
             return pool.reassign(dead, request.owner);
         }
         let span = self.find_clear(&mut pool, request).ok();
@@ -128,10 +128,10 @@ impl Ladder {
         if borrow_first && let Some(found) = self.borrow(&mut pool, request) {
             return Ok(Some(found));
         }
-        let usable = |fences: &_| borrow_first || order.is_clear(fences, request.lane);
+        let usable = |fences: &_| borrow_first || order.is_clear(fences, request.stream);
         if let Some(span) = pool.pages.grow(request.len, request.fit, usable, order)? {
             let share = pool.pages.reserved() / NURSERY_SHARE;
-            memory.nurseries.set_ample(share.max(pool.pages.limits.page));
+            memory.nurseries.set_shed_above(share.max(pool.pages.limits.page));
             return Ok(Some(take(&mut pool, span, request, "malloc/new")));
         }
         self.borrow_or_grow(&mut pool, request)
@@ -153,28 +153,32 @@ impl Ladder {
 
     /// Makes room and claims it under one lock, with the nurseries bypassed so that no other thread
     /// can keep a dead block from it. If it fails, the climb's report says what is in the way.
-    pub(super) fn squeeze(&self, request: &Request, climb: &mut Climb) -> Result<Option<Fenced>> {
+    pub(super) fn compact_or_evict(
+        &self,
+        request: &Request,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Fenced>> {
         let memory = &*self.memory;
         // Garbage is collected rather than spilled, unless collections have been finding none.
         let evicting = self.pacer.lock().evicting;
-        let may_evict = self.policy.evict && (climb.asked.is_some() || evicting);
+        let may_evict = self.settings.evict && (attempt.asked.is_some() || evicting);
         // Once arrays are being evicted anyway, one more may cost less than a long slide.
-        let mut thrifty_rounds = if may_evict && evicting { THRIFTY_ROUNDS } else { 0 };
+        let mut cheap_rounds = if may_evict && evicting { CHEAP_ROUNDS } else { 0 };
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         let (mut eviction, mut packed) = (Eviction::default(), false);
-        climb.report.held_too_much = false;
-        climb.report.eviction_stopped = (!self.policy.evict).then(|| "eviction is off".into());
+        attempt.report.held_too_much = false;
+        attempt.report.eviction_stopped = (!self.settings.evict).then(|| "eviction is off".into());
         loop {
             if let Some(found) = self.borrow_or_grow(&mut pool, request)? {
                 return Ok(Some(found));
             }
             let available = pool.pages.space.free_bytes() + pool.pages.room(&memory.order)?;
-            let thrifty = thrifty_rounds > 0;
-            thrifty_rounds -= u32::from(thrifty && available >= request.len);
+            let cheap_only = cheap_rounds > 0;
+            cheap_rounds -= u32::from(cheap_only && available >= request.len);
             if available >= request.len
                 && let Some(span) =
-                    self.compact(&mut pool, request.len, thrifty, &mut climb.report)?
+                    self.compact(&mut pool, request.len, cheap_only, &mut attempt.report)?
             {
                 return Ok(Some(take(&mut pool, span, request, "malloc/compacted")));
             }
@@ -183,30 +187,35 @@ impl Ladder {
             {
                 let census = Census::take(memory, &pool.pages);
                 if census.certainly_held(&pool.pages) + request.len > capacity {
-                    climb.report.held_too_much = true;
-                    climb.report.eviction_stopped = Some("more would not make room".into());
-                    return self.explain(&census, &pool, climb).map(|()| None);
+                    attempt.report.held_too_much = true;
+                    attempt.report.eviction_stopped = Some("more would not make room".into());
+                    return self.explain(&census, &pool, attempt).map(|()| None);
                 }
             }
             let sizes = (request.len, available);
-            if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut climb.report)? {
+            if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut attempt.report)? {
                 continue;
             }
-            if thrifty {
-                thrifty_rounds = 0;
+            if cheap_only {
+                cheap_rounds = 0;
                 continue;
             }
             if available < request.len || std::mem::replace(&mut packed, true) {
                 break;
             }
-            climb.report.moved += self.pack(&mut pool)?;
+            attempt.report.moved += self.pack(&mut pool)?;
         }
-        self.explain(&Census::take(memory, &pool.pages), &pool, climb).map(|()| None)
+        self.explain(&Census::take(memory, &pool.pages), &pool, attempt).map(|()| None)
     }
 
-    pub(super) fn explain(&self, census: &Census, pool: &Pool, climb: &mut Climb) -> Result<()> {
-        let (pages, report) = (&pool.pages, &mut climb.report);
-        let Census { guarded_here, guarded_elsewhere, pinned, idle, changing_hands, .. } = *census;
+    pub(super) fn explain(
+        &self,
+        census: &Census,
+        pool: &Pool,
+        attempt: &mut Attempt,
+    ) -> Result<()> {
+        let (pages, report) = (&pool.pages, &mut attempt.report);
+        let Census { guarded_here, guarded_elsewhere, pinned, idle, in_flux, .. } = *census;
         (report.budget, report.resources) = (pages.limits.usable_budget(), pages.charges.now());
         (report.guarded_here, report.guarded_elsewhere) = (guarded_here, guarded_elsewhere);
         (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
@@ -214,32 +223,32 @@ impl Ladder {
             || pages.room_in_budget() >= report.requested;
         report.eviction_stopped.take_if(|_| idle == 0);
         // An idle array that eviction left behind without a reason was guarded a moment ago.
-        climb.unsettled = changing_hands > 0 || idle > 0 && report.eviction_stopped.is_none();
+        attempt.unsettled = in_flux > 0 || idle > 0 && report.eviction_stopped.is_none();
         Ok(())
     }
 
     /// Sleeps a little, if other threads may yet make room. Returns whether to try again.
-    pub(super) fn wait_for_others(&self, request: &mut Request, climb: &Climb) -> bool {
-        let report = &climb.report;
+    pub(super) fn wait_for_others(&self, request: &mut Request, attempt: &Attempt) -> bool {
+        let report = &attempt.report;
         let could_fit = report.guarded_here + report.pinned + request.len <= report.budget;
         let for_guards = could_fit && report.guarded_elsewhere > 0;
-        if !(for_guards || could_fit && climb.unsettled || !report.silent_threads.is_empty()) {
+        if !(for_guards || could_fit && attempt.unsettled || !report.silent_threads.is_empty()) {
             return false;
         }
-        let patience = &mut *request.patience;
-        if patience.waiting_since.is_some_and(|since| since.elapsed() >= self.policy.patience) {
+        let wait = &mut *request.wait;
+        if wait.waiting_since.is_some_and(|since| since.elapsed() >= self.settings.patience) {
             return false;
         }
         if for_guards {
-            (request.let_go)();
-            self.memory.turnstile.note_wait();
-            patience.queue();
+            (request.release_guards)();
+            self.memory.admission.note_wait();
+            wait.queue();
         }
         // The clock starts at the head of the queue. The turn is kept for only half the time, in
         // case a guard's holder is itself waiting for a thread in the queue.
-        let waited = patience.waiting_since.get_or_insert_with(Instant::now).elapsed();
+        let waited = wait.waiting_since.get_or_insert_with(Instant::now).elapsed();
         if let Some(turn) =
-            patience.turn.as_ref().filter(|_| for_guards && waited < self.policy.patience / 2)
+            wait.turn.as_ref().filter(|_| for_guards && waited < self.settings.patience / 2)
         {
             turn.renew();
         }
@@ -251,7 +260,7 @@ impl Ladder {
 
 fn take(pool: &mut Pool, span: SpanId, request: &Request, label: &'static str) -> Fenced {
     event!(TRACE, label, bytes = request.len);
-    if let Some(turn) = &request.patience.turn {
+    if let Some(turn) = &request.wait.turn {
         turn.renew();
     }
     pool.take(span, request.len, request.owner)

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::info::ResourceInfo;
-use crate::memory::Memory;
+use crate::memory::DeviceState;
 use crate::order::{Fences, Poller};
 use crate::space::Charges;
 use crate::sync::{Mutex, sleep};
@@ -18,7 +18,7 @@ const DEEPEST_NESTING: usize = 8;
 const NAP: Duration = Duration::from_micros(200);
 
 /// A kind's totals, which outlive it for as long as any of its resources does.
-pub(super) struct Tally {
+pub(super) struct KindTotals {
     pub(super) name: Arc<str>,
     pub(super) count: AtomicUsize,
     pub(super) bytes: AtomicUsize,
@@ -26,7 +26,7 @@ pub(super) struct Tally {
 
 /// A resource's place in its kind's count, and its charge. Dropping it gives both back.
 pub(super) struct Slot {
-    pub(super) tally: Arc<Tally>,
+    pub(super) totals: Arc<KindTotals>,
     pub(super) charges: Arc<Charges>,
     pub(super) bytes: usize,
 }
@@ -34,12 +34,12 @@ pub(super) struct Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.charges.remove(self.bytes);
-        self.tally.bytes.fetch_sub(self.bytes, Relaxed);
-        self.tally.count.fetch_sub(1, Relaxed);
+        self.totals.bytes.fetch_sub(self.bytes, Relaxed);
+        self.totals.count.fetch_sub(1, Relaxed);
     }
 }
 
-pub(super) struct Doomed {
+pub(super) struct DeadResource {
     pub(super) value: Box<dyn Send>,
     pub(super) fences: Fences,
     pub(super) slot: Slot,
@@ -52,12 +52,12 @@ pub(super) trait Cache: Send + Sync {
 }
 
 pub(crate) struct Resources {
-    pub(super) memory: Arc<Memory>,
+    pub(super) memory: Arc<DeviceState>,
     pub(crate) charges: Arc<Charges>,
     /// The oldest first. `None` once nothing is left that would come back to destroy them.
-    dead: Mutex<Option<Vec<Doomed>>>,
+    dead: Mutex<Option<Vec<DeadResource>>>,
     caches: Mutex<Vec<Weak<dyn Cache>>>,
-    tallies: Mutex<Vec<Weak<Tally>>>,
+    all_totals: Mutex<Vec<Weak<KindTotals>>>,
     destroyed: AtomicU64,
     /// The threads that have taken some of the dead and not yet destroyed them all.
     reapers: Mutex<Vec<ThreadId>>,
@@ -65,56 +65,56 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(crate) fn new(memory: &Arc<Memory>, patience: Duration) -> Self {
+    pub(crate) fn new(memory: &Arc<DeviceState>, patience: Duration) -> Self {
         Self {
             memory: Arc::clone(memory),
             charges: Arc::clone(&memory.pool().pages.charges),
             dead: Mutex::new(Some(Vec::new())),
             caches: Mutex::default(),
-            tallies: Mutex::default(),
+            all_totals: Mutex::default(),
             destroyed: AtomicU64::new(0),
             reapers: Mutex::default(),
             patience,
         }
     }
 
-    pub(super) fn add_kind(&self, cache: Weak<dyn Cache>, tally: &Arc<Tally>) {
-        let (mut caches, mut tallies) = (self.caches.lock(), self.tallies.lock());
+    pub(super) fn add_kind(&self, cache: Weak<dyn Cache>, totals: &Arc<KindTotals>) {
+        let (mut caches, mut all_totals) = (self.caches.lock(), self.all_totals.lock());
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(cache);
-        tallies.retain(|tally| tally.strong_count() > 0);
-        tallies.push(Arc::downgrade(tally));
+        all_totals.retain(|totals| totals.strong_count() > 0);
+        all_totals.push(Arc::downgrade(totals));
     }
 
     /// Kinds of one name count as one.
     pub(crate) fn by_kind(&self) -> Vec<ResourceInfo> {
         let mut totals = BTreeMap::<_, (usize, usize)>::new();
-        for tally in self.tallies.lock().iter().filter_map(Weak::upgrade) {
-            let (count, bytes) = totals.entry(tally.name.to_string()).or_default();
+        for kind in self.all_totals.lock().iter().filter_map(Weak::upgrade) {
+            let (count, bytes) = totals.entry(kind.name.to_string()).or_default();
             (*count, *bytes) =
-                (*count + tally.count.load(Relaxed), *bytes + tally.bytes.load(Relaxed));
+                (*count + kind.count.load(Relaxed), *bytes + kind.bytes.load(Relaxed));
         }
         let describe =
             |(kind, (count, bytes))| (count > 0).then_some(ResourceInfo { kind, count, bytes });
         totals.into_iter().filter_map(describe).collect()
     }
 
-    pub(super) fn bury(&self, mut doomed: Doomed) {
+    pub(super) fn retire(&self, mut dead_resource: DeadResource) {
         if self.memory.driver().forked() {
-            return mem::forget(doomed);
+            return mem::forget(dead_resource);
         }
-        self.memory.order.prune(&mut doomed.fences);
-        if !doomed.fences.is_empty()
+        self.memory.order.prune(&mut dead_resource.fences);
+        if !dead_resource.fences.is_empty()
             && let Some(dead) = &mut *self.dead.lock()
         {
-            return dead.push(doomed);
+            return dead.push(dead_resource);
         }
         // Rather than destroy it under running work, leak it.
-        self.finish(doomed).unwrap_or_else(mem::forget);
+        self.finish(dead_resource).unwrap_or_else(mem::forget);
     }
 
     /// Drops the value of a resource whose work has finished.
-    pub(super) fn destroy(&self, Doomed { value, slot, .. }: Doomed) {
+    pub(super) fn destroy(&self, DeadResource { value, slot, .. }: DeadResource) {
         let (driver, mut value) = (self.memory.driver(), Some(value));
         let mut drop_value = || driver.contain("a resource's drop", || drop(value.take()));
         let in_context = driver.release(|_| {
@@ -129,28 +129,28 @@ impl Resources {
     }
 
     /// Waits for a resource's work and destroys it, or hands it back if the wait fails.
-    fn finish(&self, doomed: Doomed) -> Result<(), Doomed> {
-        let finished = self.memory.order.finish_all(&doomed.fences);
+    fn finish(&self, dead_resource: DeadResource) -> Result<(), DeadResource> {
+        let finished = self.memory.order.finish_all(&dead_resource.fences);
         // After a fault the device runs nothing.
         if !matches!(finished, Err(Error::Fault(_)))
             && self.memory.driver().in_cleanup(finished).is_none()
         {
-            return Err(doomed);
+            return Err(dead_resource);
         }
-        self.destroy(doomed);
+        self.destroy(dead_resource);
         Ok(())
     }
 
     /// Destroys the dead that `chosen` picks, waiting for them. Returns whether it destroyed any.
-    fn reap(&self, mut chosen: impl FnMut(&Doomed) -> bool) -> bool {
+    fn reap(&self, mut chosen: impl FnMut(&DeadResource) -> bool) -> bool {
         let mut dead = self.dead.lock();
         let Some(list) = dead.as_mut().filter(|list| !list.is_empty()) else { return false };
-        let taken: Vec<_> = list.extract_if(.., |doomed| chosen(doomed)).collect();
+        let taken: Vec<_> = list.extract_if(.., |dead_resource| chosen(dead_resource)).collect();
         self.reapers.lock().push(thread::id());
         drop(dead);
         let mut any = false;
-        for doomed in taken {
-            any |= self.finish(doomed).map_err(|unfinished| self.bury(unfinished)).is_ok();
+        for dead_resource in taken {
+            any |= self.finish(dead_resource).map_err(|unfinished| self.retire(unfinished)).is_ok();
         }
         let mut reapers = self.reapers.lock();
         if let Some(position) = reapers.iter().position(|&reaper| reaper == thread::id()) {
@@ -162,7 +162,7 @@ impl Resources {
     /// Destroys the dead whose work has finished, without waiting.
     pub(crate) fn reap_finished(&self) -> bool {
         let mut poller = Poller::new(&self.memory.order, None);
-        self.reap(|doomed| poller.is_clear(&doomed.fences))
+        self.reap(|dead_resource| poller.is_clear(&dead_resource.fences))
     }
 
     pub(crate) fn finish_dead(&self) -> bool {
@@ -170,10 +170,10 @@ impl Resources {
     }
 
     /// Waits for and destroys the oldest of the dead of one kind.
-    pub(super) fn finish_oldest(&self, tally: &Arc<Tally>) -> bool {
+    pub(super) fn finish_oldest(&self, totals: &Arc<KindTotals>) -> bool {
         let mut found = false;
-        self.reap(|doomed| {
-            Arc::ptr_eq(&doomed.slot.tally, tally) && !mem::replace(&mut found, true)
+        self.reap(|dead_resource| {
+            Arc::ptr_eq(&dead_resource.slot.totals, totals) && !mem::replace(&mut found, true)
         })
     }
 
@@ -208,7 +208,7 @@ impl Resources {
     pub(crate) fn close(&self) {
         if !self.memory.driver().forked() {
             let dead = self.dead.lock().take();
-            dead.into_iter().flatten().for_each(|doomed| self.bury(doomed));
+            dead.into_iter().flatten().for_each(|dead_resource| self.retire(dead_resource));
         }
     }
 }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use gpugc_collector::Depth;
 use hashlink::LinkedHashMap;
 
-use super::dead::{Cache, Slot, Tally};
-use super::{Relief, Resource};
+use super::dead::{Cache, KindTotals, Slot};
+use super::{Reclaimer, Resource};
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
 
@@ -37,28 +37,28 @@ pub struct ResourceKind<T: Send + 'static, K = ()>(Arc<Kind<T, K>>);
 /// The cache drops before the runtime is let go.
 struct Kind<T: Send + 'static, K> {
     limit: usize,
-    tally: Arc<Tally>,
+    totals: Arc<KindTotals>,
     /// The least recently used first.
     cache: Mutex<LinkedHashMap<K, Resource<T>>>,
-    relief: Arc<dyn Relief>,
+    reclaimer: Arc<dyn Reclaimer>,
 }
 
 impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
-    pub(crate) fn new(relief: Arc<dyn Relief>, name: &str, limit: usize) -> Result<Self> {
-        relief.resources().memory.driver().check()?;
+    pub(crate) fn new(reclaimer: Arc<dyn Reclaimer>, name: &str, limit: usize) -> Result<Self> {
+        reclaimer.resources().memory.driver().check()?;
         if limit == 0 {
             return Err(Error::bad_setting("limit", "a kind of resource must allow at least one"));
         }
         let (count, bytes) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let tally = Arc::new(Tally { name: name.into(), count, bytes });
-        let kind = Arc::new(Kind { limit, tally, cache: Mutex::default(), relief });
-        kind.relief.resources().add_kind(Arc::downgrade(&kind) as Weak<dyn Cache>, &kind.tally);
+        let totals = Arc::new(KindTotals { name: name.into(), count, bytes });
+        let kind = Arc::new(Kind { limit, totals, cache: Mutex::default(), reclaimer });
+        kind.reclaimer.resources().add_kind(Arc::downgrade(&kind) as Weak<dyn Cache>, &kind.totals);
         Ok(Self(kind))
     }
 
     /// How many exist: in use, cached, or dead and waiting for their work.
     pub fn count(&self) -> usize {
-        self.0.tally.count.load(Relaxed)
+        self.0.totals.count.load(Relaxed)
     }
 
     /// Makes room, then calls `make` with the device's context current. The resource takes `bytes`
@@ -68,14 +68,14 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         bytes: usize,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Resource<T>, E> {
-        let resources = self.0.relief.resources();
+        let resources = self.0.reclaimer.resources();
         resources.memory.driver().check()?;
         resources.reap_finished();
         let mut slot = self.0.take_slot()?;
         if bytes > 0 {
-            self.0.relief.charge(bytes)?;
+            self.0.reclaimer.charge(bytes)?;
             slot.bytes = bytes;
-            slot.tally.bytes.fetch_add(bytes, Relaxed);
+            slot.totals.bytes.fetch_add(bytes, Relaxed);
         }
         let value = resources.memory.driver().call(|_| Ok(make()))??;
         Ok(Resource::new(resources, value, slot))
@@ -91,7 +91,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         bytes: usize,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Resource<T>, E> {
-        self.0.relief.resources().memory.driver().check()?;
+        self.0.reclaimer.resources().memory.driver().check()?;
         let hit = self.0.cache.lock().to_back(&key).cloned();
         if let Some(hit) = hit.filter(|hit| !hit.is_destroyed()) {
             return Ok(hit);
@@ -108,10 +108,10 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
 impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
     /// Tries each way to get under the limit, the cheapest first.
     fn take_slot(&self) -> Result<Slot> {
-        let resources = self.relief.resources();
+        let resources = self.reclaimer.resources();
         let has_room = || {
-            while self.tally.count.load(Relaxed) >= self.limit {
-                if !resources.finish_oldest(&self.tally) {
+            while self.totals.count.load(Relaxed) >= self.limit {
+                if !resources.finish_oldest(&self.totals) {
                     return false;
                 }
             }
@@ -120,9 +120,9 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
         let (mut depths, mut dropped_others) = ([Depth::Young, Depth::Full].into_iter(), false);
         loop {
             let one_more = |count| (count < self.limit).then(|| count + 1);
-            if self.tally.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-                let (tally, charges) = (Arc::clone(&self.tally), Arc::clone(&resources.charges));
-                return Ok(Slot { tally, charges, bytes: 0 });
+            if self.totals.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                let (totals, charges) = (Arc::clone(&self.totals), Arc::clone(&resources.charges));
+                return Ok(Slot { totals, charges, bytes: 0 });
             }
             resources.memory.driver().check()?;
             // The cache comes between the two depths: a full collection costs more than an entry.
@@ -130,12 +130,12 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
                 continue;
             }
             if let Some(depth) = depths.next() {
-                self.relief.collect(depth, &has_room);
+                self.reclaimer.collect(depth, &has_room);
             } else if !std::mem::replace(&mut dropped_others, true) {
                 // One of another kind may own one of these.
                 resources.drop_all_unused();
             } else {
-                let kind = Arc::clone(&self.tally.name);
+                let kind = Arc::clone(&self.totals.name);
                 return Err(Error::ResourceLimit { kind, limit: self.limit });
             }
         }
@@ -155,7 +155,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Cache for Kind<T, K> {
         }
         let oldest = cache.pop_front();
         drop(cache);
-        self.relief.resources().memory.driver().contain("a cache key's drop", || drop(oldest));
+        self.reclaimer.resources().memory.driver().contain("a cache key's drop", || drop(oldest));
         true
     }
 }
@@ -169,7 +169,7 @@ impl<T: Send + 'static, K> Clone for ResourceKind<T, K> {
 impl<T: Send + 'static, K> fmt::Debug for ResourceKind<T, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResourceKind")
-            .field("name", &self.0.tally.name)
+            .field("name", &self.0.totals.name)
             .field("limit", &self.0.limit)
             .finish()
     }

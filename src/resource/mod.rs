@@ -14,15 +14,15 @@ use std::sync::Arc;
 use gpugc_collector::{Depth, Trace, Tracer};
 
 pub(crate) use self::dead::Resources;
-use self::dead::{Doomed, Slot};
+use self::dead::{DeadResource, Slot};
 pub use self::kind::ResourceKind;
 use crate::error::{Error, Result};
 use crate::order::Fences;
-use crate::stream::{Stream, Visit};
+use crate::stream::{Stream, StreamUse};
 use crate::sync::Mutex;
 
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
-pub(crate) trait Relief: Send + Sync {
+pub(crate) trait Reclaimer: Send + Sync {
     fn resources(&self) -> &Arc<Resources>;
     /// A full collection also waits for other threads, unless there is `enough`.
     fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool);
@@ -52,9 +52,13 @@ struct State<T> {
 }
 
 impl<T: Send + 'static> State<T> {
-    fn doom(&mut self) -> Option<Doomed> {
+    fn take_dead(&mut self) -> Option<DeadResource> {
         let value = self.value.take()?;
-        Some(Doomed { value, fences: std::mem::take(&mut self.fences), slot: self.slot.take()? })
+        Some(DeadResource {
+            value,
+            fences: std::mem::take(&mut self.fences),
+            slot: self.slot.take()?,
+        })
     }
 }
 
@@ -70,14 +74,14 @@ impl<T: Send + 'static> Resource<T> {
     /// Fails with [`Error::Conflict`] while another guard is open, and with [`Error::Capture`] on a
     /// stream that is capturing, since a graph would not keep the resource alive.
     pub fn guard<'a>(&'a self, stream: &'a Stream) -> Result<ResourceGuard<'a, T>> {
-        let visit = stream.visit(&self.0.resources.memory)?;
+        let stream_use = stream.begin_use(&self.0.resources.memory)?;
         let mut state = self.0.state.lock();
         if state.slot.is_none() {
             return Err(Error::Destroyed);
         }
-        visit.wait(&state.fences)?;
+        stream_use.wait(&state.fences)?;
         let value = Some(state.value.take().ok_or(Error::Conflict)?);
-        Ok(ResourceGuard { shared: &self.0, value, visit })
+        Ok(ResourceGuard { shared: &self.0, value, stream_use })
     }
 
     /// Waits for its work and destroys it now, though handles remain; they give
@@ -94,9 +98,9 @@ impl<T: Send + 'static> Resource<T> {
             }
             resources.memory.order.prune(&mut state.fences);
             if state.fences.is_empty() {
-                let doomed = state.doom().ok_or(Error::Conflict)?;
+                let dead_resource = state.take_dead().ok_or(Error::Conflict)?;
                 drop(state);
-                resources.destroy(doomed);
+                resources.destroy(dead_resource);
                 return Ok(());
             }
             let fences = state.fences.clone();
@@ -114,8 +118,8 @@ impl<T: Send + 'static> Resource<T> {
 impl<T: Send + 'static> Drop for Shared<T> {
     fn drop(&mut self) {
         let state = self.state.get_mut();
-        match state.doom() {
-            Some(doomed) => self.resources.bury(doomed),
+        match state.take_dead() {
+            Some(dead_resource) => self.resources.retire(dead_resource),
             // A forgotten guard has leaked the value, so it stays counted and charged.
             None => std::mem::forget(state.slot.take()),
         }
@@ -145,7 +149,7 @@ pub struct ResourceGuard<'a, T: Send + 'static> {
     shared: &'a Shared<T>,
     /// Taken out of the resource, so that user code runs under no lock. `None` only in the drop.
     value: Option<Box<T>>,
-    visit: Visit<'a>,
+    stream_use: StreamUse<'a>,
 }
 
 impl<T: Send + 'static> Deref for ResourceGuard<'_, T> {
@@ -167,7 +171,7 @@ impl<T: Send + 'static> Drop for ResourceGuard<'_, T> {
         if self.shared.resources.memory.driver().forked() {
             return std::mem::forget(self.value.take());
         }
-        let fences = self.visit.stamp().into();
+        let fences = self.stream_use.stamp().into();
         let mut state = self.shared.state.lock();
         (state.value, state.fences) = (self.value.take(), fences);
     }

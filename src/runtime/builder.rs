@@ -15,11 +15,11 @@ use crate::backend::host::HostDevice;
 use crate::backend::sim::Simulator;
 use crate::backend::{Device, DeviceInfo, Driver, os};
 use crate::error::{Error, Result};
-use crate::memory::Memory;
-use crate::pressure::{IdleTrim, Keeper, Ladder, Policy};
+use crate::memory::DeviceState;
+use crate::pressure::{IdleTrim, Ladder, ResourceOwner, Settings};
 use crate::size::Bytes;
 use crate::space::Limits;
-use crate::trace::Recorder;
+use crate::trace::AllocationLog;
 
 /// Mapping costs about the same for any size of page, so larger ones are faster; at this many to
 /// the budget, a partly used one wastes at most 0.2% of it.
@@ -219,18 +219,18 @@ impl Builder {
             _ => os::memory_limit() / 2,
         });
         let nursery_limit = settings.nursery_limit.unwrap_or(usize::MAX);
-        let recorder = settings.log_file.as_deref().map(Recorder::create).transpose()?;
+        let log = settings.log_file.as_deref().map(AllocationLog::create).transpose()?;
         let memory =
-            Memory::new(Driver::new(device), limits, nursery_limit, spill_limit, recorder)?;
+            DeviceState::new(Driver::new(device), limits, nursery_limit, spill_limit, log)?;
         let (foreign_at_start, history) =
             (memory.foreign_bytes(), settings.timeline.then(History::new));
         let idle_trim =
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
-        let policy = Policy { evict: !settings.no_eviction, stress: settings.stress, patience };
-        let ladder = Arc::new(Ladder::new(memory, policy, idle_trim));
+        let pressure = Settings { evict: !settings.no_eviction, stress: settings.stress, patience };
+        let ladder = Arc::new(Ladder::new(memory, pressure, idle_trim));
         let rt = Runtime {
-            keeper: Arc::new(Keeper(Arc::clone(&ladder))),
+            resource_owner: Arc::new(ResourceOwner(Arc::clone(&ladder))),
             ladder,
             backend,
             fallback,

@@ -15,7 +15,7 @@ impl Runtime {
     /// Lets device pressure collect `heap`, until the result drops: at once when the pressure is on
     /// this thread, and otherwise at this thread's next safe point.
     pub fn attach(&self, heap: &Heap) -> Attached {
-        if self.ladder.policy.stress {
+        if self.ladder.settings.stress {
             heap.set_stress(true);
         }
         self.ladder.collectors.attach_heap(heap)
@@ -87,6 +87,6 @@ impl Runtime {
         name: &str,
         limit: usize,
     ) -> Result<ResourceKind<T, K>> {
-        ResourceKind::new(self.keeper.clone(), name, limit)
+        ResourceKind::new(self.resource_owner.clone(), name, limit)
     }
 }

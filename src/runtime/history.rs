@@ -37,14 +37,14 @@ impl Runtime {
     /// Guards bring arrays to the device without passing through the runtime's handle.
     pub(super) fn sample_loads(&self) {
         let Some(history) = self.history.clone() else { return };
-        let (keeper, backend) = (Arc::downgrade(&self.keeper), self.backend);
+        let (resource_owner, backend) = (Arc::downgrade(&self.resource_owner), self.backend);
         let listener = move || {
-            let Some(keeper) = keeper.upgrade() else { return };
-            let ladder = Arc::clone(&keeper.0);
+            let Some(resource_owner) = resource_owner.upgrade() else { return };
+            let ladder = Arc::clone(&resource_owner.0);
             let (fallback, foreign_at_start) = (None, None);
             history.sample(&Self {
                 ladder,
-                keeper,
+                resource_owner,
                 backend,
                 fallback,
                 foreign_at_start,

@@ -21,8 +21,8 @@ pub use self::stats::Stats;
 use crate::array::{Array, Pin};
 use crate::backend::cuda::CudaDevice;
 use crate::error::Result;
-use crate::memory::Memory;
-use crate::pressure::{GcReport, Keeper, Ladder};
+use crate::memory::DeviceState;
+use crate::pressure::{GcReport, Ladder, ResourceOwner};
 use crate::resource::Resources;
 use crate::space::Fit;
 use crate::stream::{NOT_CUDA, Stream};
@@ -44,7 +44,7 @@ use crate::transfer::Staging;
 #[derive(Clone)]
 pub struct Runtime {
     ladder: Arc<Ladder>,
-    keeper: Arc<Keeper>,
+    resource_owner: Arc<ResourceOwner>,
     backend: Backend,
     fallback: Option<Arc<str>>,
     foreign_at_start: Option<usize>,
@@ -176,7 +176,7 @@ impl Runtime {
     }
 
     #[inline]
-    pub(crate) fn memory(&self) -> &Arc<Memory> {
+    pub(crate) fn memory(&self) -> &Arc<DeviceState> {
         &self.ladder.memory
     }
 }

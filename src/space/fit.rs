@@ -31,14 +31,14 @@ impl Space {
     /// The spans of one bin, the most recently freed first.
     fn within(&self, zone: Zone, bin: usize) -> impl Iterator<Item = SpanId> + '_ {
         let present = |span| Some(span).filter(|&span| span != NIL);
-        let first = self.bins[zone as usize].first(bin);
+        let first = self.lists[zone as usize].first(bin);
         std::iter::successors(present(first), move |&span| present(self.span(span).in_bin.1))
     }
 
     /// The spans of this bin and all higher ones, roughly from the shortest.
     fn upward(&self, zone: Zone, bin: usize) -> impl Iterator<Item = SpanId> + '_ {
-        let bins = &self.bins[zone as usize];
-        std::iter::successors(bins.next_occupied(bin), |&bin| bins.next_occupied(bin + 1))
+        let lists = &self.lists[zone as usize];
+        std::iter::successors(lists.next_occupied(bin), |&bin| lists.next_occupied(bin + 1))
             .flat_map(move |bin| self.within(zone, bin))
     }
 
@@ -63,12 +63,12 @@ impl Space {
     /// The first span that fits among the first of each bin. Nearly always it will do.
     #[inline(always)]
     pub(crate) fn likeliest_fit(&self, len: usize) -> Option<SpanId> {
-        let (bins, bin) = (&self.bins[Zone::Main as usize], bin_of(len));
-        let near = bins.first(bin);
+        let (lists, bin) = (&self.lists[Zone::Main as usize], bin_of(len));
+        let near = lists.first(bin);
         if self.spans.get(near as usize).is_some_and(|span| span.len >= len) {
             return Some(near);
         }
-        bins.next_occupied(bin + 1).map(|bin| bins.first(bin))
+        lists.next_occupied(bin + 1).map(|bin| lists.first(bin))
     }
 
     /// The first of a few spans that fit whose fences are `clear`.
@@ -90,8 +90,8 @@ impl Space {
         mut clear: impl FnMut(&Fences) -> bool,
     ) -> Option<SpanId> {
         let (mut best, mut refusals) = (None, 0);
-        let bins = &self.bins[zone as usize];
-        let mut next = bins.next_occupied(bin_of(len));
+        let lists = &self.lists[zone as usize];
+        let mut next = lists.next_occupied(bin_of(len));
         while let Some(bin) = next.filter(|_| refusals < CANDIDATES) {
             for id in self.within(zone, bin).take(CANDIDATES) {
                 let span = self.span(id);
@@ -103,7 +103,7 @@ impl Space {
             if best.is_some_and(|(before_a_hole, ..)| !before_a_hole) {
                 break;
             }
-            next = bins.next_occupied(bin + 1);
+            next = lists.next_occupied(bin + 1);
         }
         let missed = || self.fits_in(zone, len).take(CANDIDATES).find(|&id| clear(self.fences(id)));
         best.map(|(.., id)| id).or_else(missed)

@@ -23,13 +23,13 @@ const POLLED: usize = 64;
 const DRIVER_REFUSED: &str = "the driver would pin no more";
 const LIMIT_REACHED: &str = "the spill limit is reached";
 
-pub(crate) struct PinnedPool {
+pub(crate) struct HostPool {
     limit: usize,
-    books: Mutex<Books>,
+    ledger: Mutex<Ledger>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Ledger {
     space: Space,
     returned: VecDeque<Fenced>,
     returned_bytes: usize,
@@ -37,7 +37,7 @@ struct Books {
     reserved: usize,
 }
 
-impl Books {
+impl Ledger {
     fn take(&mut self, len: usize) -> Option<Fenced> {
         let span = self.space.fits(len).next()?;
         Some(self.space.take(span, len, 0))
@@ -76,24 +76,24 @@ impl Books {
     }
 }
 
-impl PinnedPool {
+impl HostPool {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit: limit - limit % ALIGNMENT, books: Mutex::default() }
+        Self { limit: limit - limit % ALIGNMENT, ledger: Mutex::default() }
     }
 
     pub(crate) fn used_bytes(&self) -> usize {
-        let books = self.books.lock();
-        books.space.used_bytes - books.returned_bytes
+        let ledger = self.ledger.lock();
+        ledger.space.used_bytes - ledger.returned_bytes
     }
 
     pub(crate) fn reserved(&self) -> usize {
-        self.books.lock().reserved
+        self.ledger.lock().reserved
     }
 
     pub(crate) fn give(&self, returned: Fenced) {
-        let mut books = self.books.lock();
-        books.returned_bytes += returned.block.len;
-        books.returned.push_back(returned);
+        let mut ledger = self.ledger.lock();
+        ledger.returned_bytes += returned.block.len;
+        ledger.returned.push_back(returned);
     }
 
     /// One block, whose fences have most likely passed, for the host to fill or read.
@@ -101,17 +101,17 @@ impl PinnedPool {
         let in_flight_limit = len.saturating_mul(IN_FLIGHT_BUFFERS).max(IN_FLIGHT_BYTES);
         let mut refusal = None;
         loop {
-            let mut books = self.books.lock();
-            if let Some(taken) = books.take(len) {
+            let mut ledger = self.ledger.lock();
+            if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
-            books.release_finished(order);
-            if let Some(taken) = books.take(len) {
+            ledger.release_finished(order);
+            if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
-            let must_wait = refusal.is_some() || books.returned_bytes >= in_flight_limit;
-            let oldest = books.returned.front().filter(|_| must_wait).map(|r| r.fences.clone());
-            drop(books);
+            let must_wait = refusal.is_some() || ledger.returned_bytes >= in_flight_limit;
+            let oldest = ledger.returned.front().filter(|_| must_wait).map(|r| r.fences.clone());
+            drop(ledger);
             match (oldest, refusal) {
                 (Some(fences), _) => order.finish_all(&fences)?,
                 (None, Some(cause)) => {
@@ -144,72 +144,74 @@ impl PinnedPool {
     fn take_piece(&self, wanted: usize, slack: usize, order: &Order) -> Result<Fenced> {
         let len = wanted.min(LARGEST_SHARED_SLAB / 4);
         let cause = loop {
-            let mut books = self.books.lock();
-            if let Some(taken) = books.take_oldest(len, slack, order) {
+            let mut ledger = self.ledger.lock();
+            if let Some(taken) = ledger.take_oldest(len, slack, order) {
                 return Ok(taken);
             }
-            books.release_finished(order);
-            if let Some(taken) = books.take(len) {
+            ledger.release_finished(order);
+            if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
-            let room = self.limit - books.reserved;
-            drop(books);
+            let room = self.limit - ledger.reserved;
+            drop(ledger);
             if let Some(cause) = self.grow(len.min(room).max(ALIGNMENT), order)? {
                 break cause;
             }
         };
-        let mut books = self.books.lock();
-        let piece = books.take_oldest(len, 0, order).or_else(|| {
-            let longest = books.space.bins[Zone::Main as usize].longest()?;
-            let len = books.space.span(longest).len;
-            Some(books.space.take(longest, len, 0))
+        let mut ledger = self.ledger.lock();
+        let piece = ledger.take_oldest(len, 0, order).or_else(|| {
+            let longest = ledger.space.lists[Zone::Main as usize].longest()?;
+            let len = ledger.space.span(longest).len;
+            Some(ledger.space.take(longest, len, 0))
         });
         piece.ok_or(Error::OutOfHostMemory { requested: wanted, cause })
     }
 
     /// Pins a slab of at least `len`. Returns why not, if it could not.
     fn grow(&self, len: usize, order: &Order) -> Result<Option<&'static str>> {
-        let mut books = self.books.lock();
-        let room = self.limit - books.reserved;
+        let mut ledger = self.ledger.lock();
+        let room = self.limit - ledger.reserved;
         if room < len {
             return Ok(Some(LIMIT_REACHED));
         }
-        let size = books.reserved.clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB).max(len).min(room);
-        books.reserved += size;
-        drop(books);
+        let size = ledger.reserved.clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB).max(len).min(room);
+        ledger.reserved += size;
+        drop(ledger);
         order.driver.allocations.increment();
-        let slab = order.driver.call(|device| device.allocate_pinned(size));
-        let mut books = self.books.lock();
+        let slab = order.driver.call(|device| device.allocate_page_locked(size));
+        let mut ledger = self.ledger.lock();
         match slab {
-            Ok(Some(base)) => _ = books.space.add_region(base, size, Kind::Free, Zone::Main),
-            _ => books.reserved -= size,
+            Ok(Some(base)) => _ = ledger.space.add_region(base, size, Kind::Free, Zone::Main),
+            _ => ledger.reserved -= size,
         }
         Ok(slab?.is_none().then_some(DRIVER_REFUSED))
     }
 
     /// Unpins every slab that holds no block, waiting for its transfers.
     pub(crate) fn trim(&self, order: &Order) -> Result<()> {
-        let mut books = self.books.lock();
-        while books.release(0, order) {}
+        let mut ledger = self.ledger.lock();
+        while ledger.release(0, order) {}
         // The books let go first, since the driver may hand a freed address to another thread.
         let mut slabs = Vec::new();
-        for whole in books.space.whole_regions(Kind::Free) {
-            slabs.push((books.space.range(whole), books.space.fences(whole).clone()));
-            books.space.remove_region(whole);
+        for whole in ledger.space.whole_regions(Kind::Free) {
+            slabs.push((ledger.space.range(whole), ledger.space.fences(whole).clone()));
+            ledger.space.remove_region(whole);
         }
-        drop(books);
+        drop(ledger);
         let mut outcome = Ok(());
         for (slab, fences) in slabs {
             outcome = outcome.and_then(|()| order.finish_all(&fences)).and_then(|()| {
                 // SAFETY: no block lies in the slab, and its transfers have finished.
-                order.driver.call(|device| unsafe { device.free_pinned(slab.start, slab.len()) })
+                order
+                    .driver
+                    .call(|device| unsafe { device.free_page_locked(slab.start, slab.len()) })
             });
-            let mut books = self.books.lock();
+            let mut ledger = self.ledger.lock();
             if outcome.is_ok() {
-                books.reserved -= slab.len();
+                ledger.reserved -= slab.len();
             } else {
-                let kept = books.space.add_region(slab.start, slab.len(), Kind::Free, Zone::Main);
-                books.space.span_mut(kept).fences = fences;
+                let kept = ledger.space.add_region(slab.start, slab.len(), Kind::Free, Zone::Main);
+                ledger.space.span_mut(kept).fences = fences;
             }
         }
         outcome
@@ -221,9 +223,9 @@ impl PinnedPool {
     ///
     /// No transfer is running, and no block is used again.
     pub(crate) unsafe fn release_all(&self, order: &Order) {
-        for (&base, region) in &std::mem::take(&mut *self.books.lock()).space.regions {
+        for (&base, region) in &std::mem::take(&mut *self.ledger.lock()).space.regions {
             // SAFETY: the region is a whole slab, and the caller has finished with it.
-            order.driver.release(|device| unsafe { device.free_pinned(base, region.len) });
+            order.driver.release(|device| unsafe { device.free_page_locked(base, region.len) });
         }
     }
 }

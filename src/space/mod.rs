@@ -3,7 +3,7 @@
 //! A [`Space`] is a set of regions, each tiled by a linked list of spans. A span is used, free, or
 //! a hole with no memory behind it. Neighbours that are both free or both holes always merge, the
 //! lower keeping its id, and a merged span keeps the fences of all its parts. The space only keeps
-//! books: [`Pages`] backs one with device memory, and [`PinnedPool`] with pinned host memory.
+//! books: [`Pages`] backs one with device memory, and [`HostPool`] with pinned host memory.
 
 mod charges;
 mod fit;
@@ -19,10 +19,10 @@ use std::mem;
 
 pub(crate) use self::charges::Charges;
 pub(crate) use self::fit::Fit;
-pub(crate) use self::host_pool::PinnedPool;
+pub(crate) use self::host_pool::HostPool;
 pub(crate) use self::pages::{Limits, Pages};
 pub(crate) use self::survey::{Cursor, Occupant};
-use self::tlsf::Bins;
+use self::tlsf::Tlsf;
 use crate::backend::{Address, os};
 use crate::order::{Fences, Order};
 
@@ -93,7 +93,7 @@ pub(crate) struct Space {
     spans: Vec<Span>,
     unused_ids: Vec<SpanId>,
     /// By zone.
-    bins: [Bins; 2],
+    lists: [Tlsf; 2],
     holes: BTreeMap<Address, SpanId>,
     regions: BTreeMap<Address, Region>,
     used_bytes: usize,
@@ -324,7 +324,7 @@ impl Space {
         let Span { len, zone, .. } = *self.span(id);
         self.free_bytes += len;
         self.free_span_count += 1;
-        self.bins[zone as usize].insert(&mut self.spans, id, len);
+        self.lists[zone as usize].insert(&mut self.spans, id, len);
     }
 
     #[inline(always)]
@@ -332,6 +332,6 @@ impl Space {
         let Span { len, zone, .. } = *self.span(id);
         self.free_bytes -= len;
         self.free_span_count -= 1;
-        self.bins[zone as usize].remove(&mut self.spans, id, len);
+        self.lists[zone as usize].remove(&mut self.spans, id, len);
     }
 }

@@ -50,18 +50,18 @@ fn check(space: &Space) {
 #[test]
 fn a_merged_span_keeps_the_fences_of_all_its_parts() {
     let (order, mut pages) = (order(), pages(1, true));
-    let lanes = [(); 3].map(|()| order.open_owned().unwrap());
+    let streams = [(); 3].map(|()| order.open_owned().unwrap());
     pages.grow(PAGE, Fit::Quick, |_| true, &order).unwrap().unwrap();
-    let [low, middle, high] = lanes.map(|lane| {
+    let [low, middle, high] = streams.map(|stream| {
         let span = pages.space.fits(1024).next().unwrap();
-        Fenced { fences: order.stamp(lane).into(), ..pages.space.take(span, 1024, 0) }
+        Fenced { fences: order.stamp(stream).into(), ..pages.space.take(span, 1024, 0) }
     });
     for fenced in [low, high, middle] {
         pages.space.release(fenced, &order);
     }
     let whole = pages.space.fits(PAGE).next().unwrap();
-    let kept: Vec<_> = pages.space.fences(whole).iter().map(Stamp::lane).collect();
-    assert!(lanes.iter().all(|lane| kept.contains(lane)), "{kept:?}");
+    let kept: Vec<_> = pages.space.fences(whole).iter().map(Stamp::stream).collect();
+    assert!(streams.iter().all(|stream| kept.contains(stream)), "{kept:?}");
 }
 
 proptest! {

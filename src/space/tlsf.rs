@@ -6,7 +6,7 @@ const STEPS_LOG: u32 = 5;
 const STEPS: usize = 1 << STEPS_LOG;
 const BINS: usize = (usize::BITS - ALIGNMENT.ilog2() - STEPS_LOG + 1) as usize * STEPS;
 
-pub(super) struct Bins {
+pub(super) struct Tlsf {
     heads: Box<[SpanId; BINS]>,
     occupied: [u64; BINS.div_ceil(64)],
     /// Which words of `occupied` are not zero.
@@ -21,13 +21,13 @@ pub(super) fn bin_of(len: usize) -> usize {
     shift as usize * STEPS + (units >> shift)
 }
 
-impl Default for Bins {
+impl Default for Tlsf {
     fn default() -> Self {
         Self { heads: Box::new([NIL; BINS]), occupied: [0; BINS.div_ceil(64)], summary: 0 }
     }
 }
 
-impl Bins {
+impl Tlsf {
     #[inline(always)]
     pub(super) fn insert(&mut self, spans: &mut [Span], span: SpanId, len: usize) {
         let bin = bin_of(len);

@@ -8,13 +8,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::at_once;
-use super::load::{Granted, obtain};
-use super::state::OpenLane;
+use super::fast_path;
+use super::load::{UnusedBlock, obtain};
+use super::state::StreamState;
 use crate::backend::Address;
 use crate::error::{Error, Result};
-use crate::memory::{Claim, Contents, Holder, Patience, Place, Request, Share, State, Storage};
-use crate::order::LaneRef;
+use crate::memory::{
+    ArrayHeader, ArrayState, BorrowRecord, Contents, HeaderRef, Holder, Place, Request, WaitState,
+};
+use crate::order::StreamRef;
 use crate::space::Fit;
 use crate::thread;
 
@@ -36,8 +38,8 @@ pub(crate) enum Purpose {
     Launch,
 }
 
-pub(crate) struct Want<'a> {
-    pub(crate) storage: &'a Arc<Storage>,
+pub(crate) struct BorrowRequest<'a> {
+    pub(crate) header: &'a Arc<ArrayHeader>,
     /// In bytes.
     pub(crate) range: Range<usize>,
     pub(crate) access: Access,
@@ -45,8 +47,8 @@ pub(crate) struct Want<'a> {
 }
 
 /// A claim, ended by dropping it. Its lane must stay open until then, unless it is a graph's.
-pub(crate) struct Hold {
-    pub(crate) storage: Share,
+pub(crate) struct Borrow {
+    pub(crate) header: HeaderRef,
     /// Of the range's start. Zero for an empty range.
     pub(crate) address: Address,
     /// Nowhere for an empty range, which claims nothing and has its own count of the header.
@@ -62,37 +64,41 @@ enum Commit {
     Due,
 }
 
-impl Hold {
+impl Borrow {
     /// A guard's hold, if that takes no more than a claim.
     #[inline(always)]
-    pub(crate) fn at_once(want: &Want, lane: &OpenLane) -> Option<Self> {
-        let address =
-            at_once::claim(want.storage, want.range.clone(), want.access != Access::Read, lane)?
-                .get();
+    pub(crate) fn try_fast(want: &BorrowRequest, stream: &StreamState) -> Option<Self> {
+        let address = fast_path::begin_borrow(
+            want.header,
+            want.range.clone(),
+            want.access != Access::Read,
+            stream,
+        )?
+        .get();
         // SAFETY: the claim has been made, and only this hold's drop removes it.
-        let storage = unsafe { Share::of(want.storage) };
-        Some(Self { storage, address, place: Place::FIRST, commit: Commit::Done })
+        let header = unsafe { HeaderRef::of(want.header) };
+        Some(Self { header, address, place: Place::FIRST, commit: Commit::Done })
     }
 
     pub(crate) fn open(
-        want: &Want,
-        lane: &OpenLane,
-        patience: &mut Patience,
-        let_go: &mut dyn FnMut(),
+        want: &BorrowRequest,
+        stream: &StreamState,
+        wait: &mut WaitState,
+        release_guards: &mut dyn FnMut(),
     ) -> Result<Self> {
-        let (storage, memory) = (want.storage, &*lane.memory);
-        let mut granted = Granted { memory, block: None };
+        let (header, memory) = (want.header, &*stream.memory);
+        let mut granted = UnusedBlock { memory, block: None };
         loop {
-            let mut state = storage.lock();
+            let mut state = header.lock();
             if state.contents == Contents::Freed
                 && matches!(want.purpose, Purpose::Guard | Purpose::Pin)
             {
                 return Err(Error::Freed);
             }
             if want.range.is_empty() {
-                let storage = Share::owning(Arc::clone(storage));
+                let header = HeaderRef::owning(Arc::clone(header));
                 return Ok(Self {
-                    storage,
+                    header,
                     address: 0,
                     place: Place::NOWHERE,
                     commit: Commit::Done,
@@ -100,7 +106,7 @@ impl Hold {
             }
             // Read under the lock, so that a capture that is starting either sees the claim or is
             // seen.
-            let capturing = lane.is_capturing()?;
+            let capturing = stream.is_capturing()?;
             if conflicts(&state, want) {
                 return Err(Error::Conflict);
             }
@@ -109,17 +115,17 @@ impl Hold {
                 let Some(fenced) = granted.block.take() else {
                     let len = state.capacity;
                     drop(state);
-                    let (id, owner) = (lane.id(), storage.index);
+                    let (id, owner) = (stream.id(), header.index);
                     let mut request = Request {
                         len,
-                        lane: id,
+                        stream: id,
                         owner,
                         fit: Fit::Quick,
                         for_guard: true,
-                        patience,
-                        let_go,
+                        wait,
+                        release_guards,
                     };
-                    granted.block = Some(obtain(lane, &mut request)?);
+                    granted.block = Some(obtain(stream, &mut request)?);
                     continue;
                 };
                 // A graph may never run, so its overwrite must not lose the contents.
@@ -127,41 +133,47 @@ impl Hold {
                     state.set_block(fenced);
                     state.unloaded = state.host.is_some();
                 } else {
-                    state.load(fenced, (!capturing).then_some(lane.id()), memory)?;
+                    state.load(fenced, (!capturing).then_some(stream.id()), memory)?;
                 }
             }
             // A capture cannot wait for outside work: its graph does, at each launch.
             let waits = !capturing && want.purpose != Purpose::PinWithoutWaiting;
-            let ordered = if waits { order_after(&state, want, lane) } else { Ok(()) };
-            ordered.inspect_err(|_| state.settle(storage.index, memory))?;
+            let ordered = if waits { order_after(&state, want, stream) } else { Ok(()) };
+            ordered.inspect_err(|_| state.settle(header.index, memory))?;
             let holder = match want.purpose {
                 Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
                 _ => Holder::Guard(thread::id()),
             };
-            let hold = Self::claim(&mut state, want, holder, lane.name, waits);
+            let borrow = Self::new(&mut state, want, holder, stream.name, waits);
             drop(state);
             if capturing {
-                lane.footprint.lock().add(want, || {
-                    Self::claim(&mut storage.lock(), want, Holder::Graph, lane.name, false)
+                stream.footprint.lock().add(want, || {
+                    Self::new(&mut header.lock(), want, Holder::Graph, stream.name, false)
                 });
             }
             if loading {
                 memory.announce_load();
             }
-            return Ok(hold);
+            return Ok(borrow);
         }
     }
 
     /// The array is alive: the caller has a handle or another claim.
-    fn claim(state: &mut State, want: &Want, holder: Holder, lane: LaneRef, ordered: bool) -> Self {
+    fn new(
+        state: &mut ArrayState,
+        want: &BorrowRequest,
+        holder: Holder,
+        stream: StreamRef,
+        ordered: bool,
+    ) -> Self {
         let (writes, range) = (want.access != Access::Read, want.range.clone());
         let address = state.block.as_ref().map_or(0, |block| block.address + range.start);
         let ordered_at = ordered.then_some(state.usage.stamps);
-        let place = state.add_claim(Claim { range, writes, holder, lane, ordered_at });
+        let place = state.add_borrow(BorrowRecord { range, writes, holder, stream, ordered_at });
         // SAFETY: the claim has been made, and only this hold's drop removes it.
-        let storage = unsafe { Share::of(want.storage) };
+        let header = unsafe { HeaderRef::of(want.header) };
         let commit = if writes && state.host.is_some() { Commit::Due } else { Commit::Done };
-        Self { storage, address, place, commit }
+        Self { header, address, place, commit }
     }
 
     /// Gives up the host's copy, if this hold writes. The caller does so before the lane's work can
@@ -169,84 +181,85 @@ impl Hold {
     #[inline]
     pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
-            self.storage.lock().mark_written(&self.storage.memory);
+            self.header.lock().mark_written(&self.header.memory);
         }
     }
 }
 
-impl Drop for Hold {
+impl Drop for Borrow {
     #[inline]
     fn drop(&mut self) {
-        if self.place == Place::NOWHERE || !at_once::end_claim(&self.storage) {
+        if self.place == Place::NOWHERE || !fast_path::end_borrow(&self.header) {
             self.end();
         }
     }
 }
 
-impl Hold {
+impl Borrow {
     /// Only its drop calls this.
     #[cold]
     fn end(&mut self) {
-        let storage = &**self.storage;
-        let memory = &*storage.memory;
+        let header = &**self.header;
+        let memory = &*header.memory;
         if self.place == Place::NOWHERE {
             // SAFETY: the count is this hold's own, and the hold is being dropped.
-            return drop(unsafe { self.storage.inherit() });
+            return drop(unsafe { self.header.inherit() });
         }
         if memory.driver().forked() {
             return;
         }
-        storage.touch();
-        let mut state = storage.lock();
-        let Some(Claim { writes, holder, lane, ordered_at, .. }) = state.claims.remove(self.place)
+        header.touch();
+        let mut state = header.lock();
+        let Some(BorrowRecord { writes, holder, stream, ordered_at, .. }) =
+            state.borrows.remove(self.place)
         else {
             return;
         };
         // A graph's launches take guards of their own.
         if holder != Holder::Graph {
-            let stamp = lane.stamp(&memory.order);
+            let stamp = stream.stamp(&memory.order);
             let saw_all = ordered_at == Some(state.usage.stamps);
             match (writes, saw_all) {
                 (true, true) => state.usage.supersede(stamp),
                 (true, false) => state.usage.write(stamp),
                 (false, _) => state.usage.read(stamp, saw_all),
             }
-            state.home = stamp.lane();
+            state.home = stamp.stream();
         }
-        if storage.handles() > 0 || !state.claims.is_empty() {
-            return state.settle(storage.index, memory);
+        if header.handles() > 0 || !state.borrows.is_empty() {
+            return state.settle(header.index, memory);
         }
         // SAFETY: this was the last claim, there is no handle, and the hold is being dropped.
-        unsafe { self.storage.bury(state) };
+        unsafe { self.header.recycle(state) };
     }
 }
 
 #[inline]
-fn clashes(claim: &Claim, want: &Want) -> bool {
-    (claim.writes || want.access != Access::Read)
-        && claim.range.start < want.range.end
-        && want.range.start < claim.range.end
+fn clashes(record: &BorrowRecord, want: &BorrowRequest) -> bool {
+    (record.writes || want.access != Access::Read)
+        && record.range.start < want.range.end
+        && want.range.start < record.range.end
 }
 
 #[inline]
-fn conflicts(state: &State, want: &Want) -> bool {
-    let is_guard = |claim: &&Claim| matches!(claim.holder, Holder::Guard(_));
+fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
+    let is_guard = |record: &&BorrowRecord| matches!(record.holder, Holder::Guard(_));
     match want.purpose {
         Purpose::Pin | Purpose::PinWithoutWaiting => state.unloaded,
-        _ => state.claims.iter().filter(is_guard).any(|claim| clashes(claim, want)),
+        _ => state.borrows.iter().filter(is_guard).any(|record| clashes(record, want)),
     }
 }
 
 /// Puts the lane behind the work that this access must follow.
 #[inline]
-fn order_after(state: &State, want: &Want, lane: &OpenLane) -> Result<()> {
-    let order = &lane.memory.order;
-    order.wait_all(lane.id(), &state.usage.writes)?;
+fn order_after(state: &ArrayState, want: &BorrowRequest, stream: &StreamState) -> Result<()> {
+    let order = &stream.memory.order;
+    order.wait_all(stream.id(), &state.usage.writes)?;
     if want.access != Access::Read {
-        order.wait_all(lane.id(), &state.usage.reads)?;
+        order.wait_all(stream.id(), &state.usage.reads)?;
     }
     // What still clashes is a pin, or a guard that a pin has met. Neither has stamped yet.
-    let open = state.claims.iter().filter(|claim| claim.holder != Holder::Graph);
-    open.filter(|claim| clashes(claim, want))
-        .try_for_each(|claim| order.wait(lane.id(), order.stamp(claim.lane.id)))
+    let open = state.borrows.iter().filter(|record| record.holder != Holder::Graph);
+    open.filter(|record| clashes(record, want))
+        .try_for_each(|record| order.wait(stream.id(), order.stamp(record.stream.id)))
 }

@@ -11,12 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, mem};
 
 use super::Stream;
-use super::borrow::{Access, Hold, Purpose, Want};
-use super::raw_guard::Open;
-use super::state::{CAPTURING, OpenLane};
+use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
+use super::raw_guard::RawGuard;
+use super::state::{CAPTURING, StreamState};
 use crate::backend::RawGraph;
 use crate::error::{Error, Result};
-use crate::memory::{Holder, Memory};
+use crate::memory::{DeviceState, Holder};
 use crate::space::Owner;
 use crate::sync::Mutex;
 use crate::thread;
@@ -26,15 +26,15 @@ use crate::thread;
 pub(crate) struct Footprint(BTreeMap<Owner, Use>);
 
 struct Use {
-    hold: Hold,
+    borrow: Borrow,
     range: Range<usize>,
     access: Access,
 }
 
 impl Footprint {
-    pub(crate) fn add(&mut self, want: &Want, hold: impl FnOnce() -> Hold) {
-        let first = || Use { hold: hold(), range: want.range.clone(), access: Access::Read };
-        let Use { range, access, .. } = self.0.entry(want.storage.index).or_insert_with(first);
+    pub(crate) fn add(&mut self, want: &BorrowRequest, borrow: impl FnOnce() -> Borrow) {
+        let first = || Use { borrow: borrow(), range: want.range.clone(), access: Access::Read };
+        let Use { range, access, .. } = self.0.entry(want.header.index).or_insert_with(first);
         *range = range.start.min(want.range.start)..range.end.max(want.range.end);
         if want.access != Access::Read {
             *access = Access::Write;
@@ -48,7 +48,7 @@ pub struct Graph {
     /// The driver's graphs are not thread-safe.
     raw: Mutex<RawGraph>,
     footprint: Footprint,
-    memory: Arc<Memory>,
+    memory: Arc<DeviceState>,
 }
 
 impl Stream {
@@ -78,33 +78,36 @@ impl Stream {
         &self,
         work: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph, E> {
-        let lane = self.lane(self.memory())?;
-        let capture = Capture::begin(&lane)?;
+        let stream = self.state(self.memory())?;
+        let capture = Capture::begin(&stream)?;
         work()?;
         Ok(capture.finish()?)
     }
 }
 
 /// A capture in progress. Dropping it abandons the graph.
-struct Capture<'a>(&'a OpenLane);
+struct Capture<'a>(&'a StreamState);
 
 impl<'a> Capture<'a> {
-    fn begin(lane: &'a OpenLane) -> Result<Self> {
-        if lane.is_adopted() {
+    fn begin(stream: &'a StreamState) -> Result<Self> {
+        if stream.is_adopted() {
             return Err(Error::Capture("only streams that the runtime made can capture"));
         }
-        lane.capturer.compare_exchange(0, thread::id(), Relaxed, Relaxed).map_err(|_| CAPTURING)?;
-        let guarded = lane.memory.table.iter().any(|storage| {
-            let state = storage.lock();
-            let mut on_lane = state.claims.iter().filter(|claim| claim.lane == lane.name);
-            on_lane.any(|claim| matches!(claim.holder, Holder::Guard(_)))
+        stream
+            .capturer
+            .compare_exchange(0, thread::id(), Relaxed, Relaxed)
+            .map_err(|_| CAPTURING)?;
+        let guarded = stream.memory.table.iter().any(|header| {
+            let state = header.lock();
+            let mut on_stream = state.borrows.iter().filter(|record| record.stream == stream.name);
+            on_stream.any(|record| matches!(record.holder, Holder::Guard(_)))
         });
-        let begun = if guarded || *lane.visits.lock() > 0 {
+        let begun = if guarded || *stream.uses.lock() > 0 {
             Err(Error::Capture("a guard is already open on the stream"))
         } else {
-            lane.memory.order.begin_capture(lane.id())
+            stream.memory.order.begin_capture(stream.id())
         };
-        begun.map(|()| Self(lane)).inspect_err(|_| lane.capturer.store(0, Relaxed))
+        begun.map(|()| Self(stream)).inspect_err(|_| stream.capturer.store(0, Relaxed))
     }
 
     fn finish(self) -> Result<Graph> {
@@ -112,26 +115,27 @@ impl<'a> Capture<'a> {
     }
 
     fn end(&self) -> Result<Graph> {
-        let (lane, order) = (self.0, &self.0.memory.order);
+        let (stream, order) = (self.0, &self.0.memory.order);
         if order.driver.forked() {
             return Err(Error::Forked);
         }
-        let raw = order.end_capture(lane.id());
-        let footprint = mem::take(&mut *lane.footprint.lock());
+        let raw = order.end_capture(stream.id());
+        let footprint = mem::take(&mut *stream.footprint.lock());
         // A guard or pin may outlive the capture, and it has not waited yet.
-        for Use { hold, .. } in footprint.0.values() {
-            let state = hold.storage.lock();
+        for Use { borrow, .. } in footprint.0.values() {
+            let state = borrow.header.lock();
             let mut fences = state.usage.all();
             // Other streams' guards and pins that are still open have not stamped their work yet.
-            for claim in state.claims.iter().filter(|claim| claim.holder != Holder::Graph) {
-                fences.add(order.stamp(claim.lane.id));
+            for record in state.borrows.iter().filter(|record| record.holder != Holder::Graph) {
+                fences.add(order.stamp(record.stream.id));
             }
             drop(state);
-            let ordered = order.wait_all(lane.id(), &fences).or_else(|_| order.finish_all(&fences));
+            let ordered =
+                order.wait_all(stream.id(), &fences).or_else(|_| order.finish_all(&fences));
             order.driver.in_cleanup(ordered);
         }
-        lane.capturer.store(0, Relaxed);
-        Ok(Graph { raw: Mutex::new(raw?), footprint, memory: Arc::clone(&lane.memory) })
+        stream.capturer.store(0, Relaxed);
+        Ok(Graph { raw: Mutex::new(raw?), footprint, memory: Arc::clone(&stream.memory) })
     }
 }
 
@@ -145,21 +149,23 @@ impl Graph {
     /// Queues the captured work on a stream of the same runtime, ordered as if it took the
     /// capture's guards again.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        let lane = stream.lane(&self.memory)?;
-        lane.refuse_capture()?;
+        let stream_state = stream.state(&self.memory)?;
+        stream_state.refuse_capture()?;
         let wants: Vec<_> = (self.footprint.0.values())
-            .map(|Use { hold, range, access }| Want {
-                storage: &hold.storage,
+            .map(|Use { borrow, range, access }| BorrowRequest {
+                header: &borrow.header,
                 range: range.clone(),
                 access: *access,
                 purpose: Purpose::Launch,
             })
             .collect();
-        let mut guards = Open::all(&wants, stream)?;
+        let mut guards = RawGuard::all(&wants, stream)?;
         let raw = self.raw.lock();
         // SAFETY: the graph's arrays are where they were, and the guards order the work on them.
-        self.memory.driver().call(|device| unsafe { device.launch_graph(*raw, lane.raw()) })?;
-        guards.iter_mut().for_each(|guard| guard.hold.commit());
+        self.memory
+            .driver()
+            .call(|device| unsafe { device.launch_graph(*raw, stream_state.raw()) })?;
+        guards.iter_mut().for_each(|guard| guard.borrow.commit());
         Ok(())
     }
 }

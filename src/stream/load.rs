@@ -1,8 +1,8 @@
 //! Gets a block for an array that has none.
 
-use super::state::OpenLane;
+use super::state::StreamState;
 use crate::error::Result;
-use crate::memory::{Memory, Patience, Request};
+use crate::memory::{DeviceState, Request, WaitState};
 use crate::nursery::Offer;
 use crate::space::{Fenced, Fit, Owner};
 
@@ -12,44 +12,44 @@ impl Request<'_, '_> {
     pub(crate) fn unguarded<R>(
         len: usize,
         fit: Fit,
-        lane: &OpenLane,
+        stream: &StreamState,
         owner: Owner,
         obtain: impl FnOnce(&mut Request) -> R,
     ) -> R {
-        let (patience, let_go) = (&mut Patience::new(&lane.memory), &mut || ());
+        let (wait, release_guards) = (&mut WaitState::new(&stream.memory), &mut || ());
         obtain(&mut Request {
             len,
-            lane: lane.id(),
+            stream: stream.id(),
             owner,
             fit,
             for_guard: false,
-            patience,
-            let_go,
+            wait,
+            release_guards,
         })
     }
 }
 
 /// A block for a request, from the lane's nursery or else from the supply.
-pub(crate) fn obtain(lane: &OpenLane, request: &mut Request) -> Result<Fenced> {
-    let reused = match lane.memory.nurseries.take(lane.id(), request.len, false) {
-        Offer::Block(dead) => lane.memory.pool().reassign(dead, request.owner),
+pub(crate) fn obtain(stream: &StreamState, request: &mut Request) -> Result<Fenced> {
+    let reused = match stream.memory.nurseries.take(stream.id(), request.len, false) {
+        Offer::Block(dead) => stream.memory.pool().reassign(dead, request.owner),
         _ => None,
     };
-    let obtained = reused.map_or_else(|| lane.supply.obtain(request), Ok);
-    lane.memory.record(|log, driver| match obtained {
-        Ok(_) => log.allocated(request.owner, request.len, lane.id(), driver),
-        Err(_) => log.failed(request.len, lane.id(), driver),
+    let obtained = reused.map_or_else(|| stream.allocator.obtain(request), Ok);
+    stream.memory.record(|log, driver| match obtained {
+        Ok(_) => log.allocated(request.owner, request.len, stream.id(), driver),
+        Err(_) => log.failed(request.len, stream.id(), driver),
     });
     obtained
 }
 
 /// A block that goes back if it turns out not to be needed.
-pub(crate) struct Granted<'m> {
-    pub(crate) memory: &'m Memory,
+pub(crate) struct UnusedBlock<'m> {
+    pub(crate) memory: &'m DeviceState,
     pub(crate) block: Option<Fenced>,
 }
 
-impl Drop for Granted<'_> {
+impl Drop for UnusedBlock<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(unused) = self.block.take() {

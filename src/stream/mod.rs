@@ -1,7 +1,7 @@
 //! Streams, and the lanes behind them.
 
-mod at_once;
 mod borrow;
+mod fast_path;
 mod graph;
 mod load;
 mod raw_guard;
@@ -13,17 +13,17 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-pub(crate) use self::borrow::{Access, Hold, Purpose, Want};
+pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
 pub use self::graph::Graph;
-pub(crate) use self::load::{Granted, obtain};
-pub(crate) use self::raw_guard::{Open, Opened};
-use self::state::ThreadLane;
-pub(crate) use self::state::{OpenLane, Visit};
+pub(crate) use self::load::{UnusedBlock, obtain};
+pub(crate) use self::raw_guard::{RawGuard, RawGuards};
+use self::state::ThreadStream;
+pub(crate) use self::state::{StreamState, StreamUse};
 use crate::backend::RawStream;
 use crate::backend::cuda::CudaDevice;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Supply};
-use crate::order::{Keep, Recording, drop_owner};
+use crate::memory::{BlockAllocator, DeviceState};
+use crate::order::{KeepAlive, Recording, drop_owner};
 use crate::sync::Mutex;
 use crate::thread::{self, ThreadId};
 
@@ -51,18 +51,18 @@ const THREADS_KEPT: usize = 128;
 pub struct Stream(Arc<Inner>);
 
 struct Inner {
-    lanes: Lanes,
+    states: States,
     cuda: Option<Arc<CudaStream>>,
-    memory: Arc<Memory>,
+    memory: Arc<DeviceState>,
 }
 
-enum Lanes {
-    One(Arc<OpenLane>),
+enum States {
+    One(Arc<StreamState>),
     /// CUDA's per-thread stream. The most recent thread is last.
     PerThread {
-        keep: Keep,
-        supply: Arc<dyn Supply>,
-        lanes: Mutex<Vec<(ThreadId, Arc<OpenLane>)>>,
+        keep: KeepAlive,
+        allocator: Arc<dyn BlockAllocator>,
+        states: Mutex<Vec<(ThreadId, Arc<StreamState>)>>,
     },
 }
 
@@ -71,31 +71,34 @@ pub(crate) struct Adoption {
     pub(crate) stream: RawStream,
     /// If there is one, `keep` holds it too.
     pub(crate) cuda: Option<Arc<CudaStream>>,
-    pub(crate) keep: Keep,
+    pub(crate) keep: KeepAlive,
     /// The per-thread stream's are eager whatever this says.
     pub(crate) events: Recording,
 }
 
 impl Stream {
-    pub(crate) fn owned(memory: &Arc<Memory>, supply: Arc<dyn Supply>) -> Result<Self> {
-        let lane = memory.order.open_owned()?;
+    pub(crate) fn owned(
+        memory: &Arc<DeviceState>,
+        allocator: Arc<dyn BlockAllocator>,
+    ) -> Result<Self> {
+        let stream_state = memory.order.open_owned()?;
         let device = memory.driver().device::<CudaDevice>();
-        let cuda = device.and_then(|device| device.stream(memory.order.stream(lane)));
-        let lanes = Lanes::One(OpenLane::new(memory, supply, lane, None));
-        Ok(Self(Arc::new(Inner { lanes, cuda, memory: Arc::clone(memory) })))
+        let cuda = device.and_then(|device| device.stream(memory.order.raw_stream(stream_state)));
+        let states = States::One(StreamState::new(memory, allocator, stream_state, None));
+        Ok(Self(Arc::new(Inner { states, cuda, memory: Arc::clone(memory) })))
     }
 
     pub(crate) fn adopted(
-        memory: &Arc<Memory>,
-        supply: Arc<dyn Supply>,
+        memory: &Arc<DeviceState>,
+        allocator: Arc<dyn BlockAllocator>,
         Adoption { stream, cuda, keep, events }: Adoption,
     ) -> Result<Self> {
-        let lanes = if stream == RawStream::PER_THREAD {
-            Lanes::PerThread { keep, supply, lanes: Mutex::default() }
+        let states = if stream == RawStream::PER_THREAD {
+            States::PerThread { keep, allocator, states: Mutex::default() }
         } else {
-            Lanes::One(OpenLane::adopt(memory, supply, stream, keep, events)?)
+            States::One(StreamState::adopt(memory, allocator, stream, keep, events)?)
         };
-        Ok(Self(Arc::new(Inner { lanes, cuda, memory: Arc::clone(memory) })))
+        Ok(Self(Arc::new(Inner { states, cuda, memory: Arc::clone(memory) })))
     }
 
     /// The cudarc stream, for cuBLAS handles, cuFFT plans and launches.
@@ -110,16 +113,16 @@ impl Stream {
         }
     }
 
-    pub(crate) fn visit(&self, memory: &Arc<Memory>) -> Result<Visit<'_>> {
-        let lane = self.lane(memory)?;
+    pub(crate) fn begin_use(&self, memory: &Arc<DeviceState>) -> Result<StreamUse<'_>> {
+        let stream_state = self.state(memory)?;
         // Counted first, so that a capture that is starting either sees the visit or is seen.
-        *lane.visits.lock() += 1;
-        let visit = Visit { lane, on_its_thread: PhantomData };
-        visit.lane.refuse_capture().map(|()| visit)
+        *stream_state.uses.lock() += 1;
+        let stream_use = StreamUse { stream: stream_state, on_its_thread: PhantomData };
+        stream_use.stream.refuse_capture().map(|()| stream_use)
     }
 
     #[inline]
-    pub(crate) fn memory(&self) -> &Arc<Memory> {
+    pub(crate) fn memory(&self) -> &Arc<DeviceState> {
         &self.0.memory
     }
 
@@ -130,57 +133,60 @@ impl Stream {
 
     /// The lane, unless each thread has its own.
     #[inline(always)]
-    pub(crate) fn one_lane(&self) -> Option<&Arc<OpenLane>> {
-        match &self.0.lanes {
-            Lanes::One(lane) => Some(lane),
-            Lanes::PerThread { .. } => None,
+    pub(crate) fn shared_state(&self) -> Option<&Arc<StreamState>> {
+        match &self.0.states {
+            States::One(stream_state) => Some(stream_state),
+            States::PerThread { .. } => None,
         }
     }
 
-    /// As [`lane`](Self::lane), where that would succeed and cost no count.
+    /// As [`state`](Self::state), where that would succeed and cost no count.
     #[inline(always)]
-    pub(crate) fn sole_lane(&self, memory: &Arc<Memory>) -> Option<&OpenLane> {
-        self.one_lane().map(|lane| &**lane).filter(|lane| lane.serves(memory))
+    pub(crate) fn usable_state(&self, memory: &Arc<DeviceState>) -> Option<&StreamState> {
+        self.shared_state()
+            .map(|stream_state| &**stream_state)
+            .filter(|stream_state| stream_state.serves(memory))
     }
 
     /// This thread's lane, if the stream is of this runtime and the runtime is usable.
     #[inline(always)]
-    pub(crate) fn lane(&self, memory: &Arc<Memory>) -> Result<ThreadLane<'_>> {
+    pub(crate) fn state(&self, memory: &Arc<DeviceState>) -> Result<ThreadStream<'_>> {
         if !Arc::ptr_eq(memory, self.memory()) {
             return Err(Error::Foreign("stream"));
         }
         memory.driver().check()?;
-        match &self.0.lanes {
-            Lanes::One(lane) => Ok(ThreadLane::Borrowed(lane)),
-            Lanes::PerThread { keep, supply, lanes } => {
-                per_thread_lane(memory, supply, keep, lanes).map(ThreadLane::Shared)
+        match &self.0.states {
+            States::One(stream_state) => Ok(ThreadStream::Borrowed(stream_state)),
+            States::PerThread { keep, allocator, states } => {
+                per_thread_state(memory, allocator, keep, states).map(ThreadStream::Shared)
             }
         }
     }
 }
 
 #[cold]
-fn per_thread_lane(
-    memory: &Arc<Memory>,
-    supply: &Arc<dyn Supply>,
-    keep: &Keep,
-    lanes: &Mutex<Vec<(ThreadId, Arc<OpenLane>)>>,
-) -> Result<Arc<OpenLane>> {
-    let mut known = lanes.lock();
+fn per_thread_state(
+    memory: &Arc<DeviceState>,
+    allocator: &Arc<dyn BlockAllocator>,
+    keep: &KeepAlive,
+    states: &Mutex<Vec<(ThreadId, Arc<StreamState>)>>,
+) -> Result<Arc<StreamState>> {
+    let mut known = states.lock();
     if let Some(position) = known.iter().rposition(|&(thread, _)| thread == thread::id()) {
-        let lane = Arc::clone(&known[position].1);
+        let stream_state = Arc::clone(&known[position].1);
         known[position..].rotate_left(1);
-        return Ok(lane);
+        return Ok(stream_state);
     }
     drop(known);
-    let (supply, keep) = (Arc::clone(supply), Arc::clone(keep));
-    let lane = OpenLane::adopt(memory, supply, RawStream::PER_THREAD, keep, Recording::Eager)?;
-    let mut known = lanes.lock();
-    known.push((thread::id(), Arc::clone(&lane)));
+    let (allocator, keep) = (Arc::clone(allocator), Arc::clone(keep));
+    let stream_state =
+        StreamState::adopt(memory, allocator, RawStream::PER_THREAD, keep, Recording::Eager)?;
+    let mut known = states.lock();
+    known.push((thread::id(), Arc::clone(&stream_state)));
     if known.len() > THREADS_KEPT {
         known.remove(0);
     }
-    Ok(lane)
+    Ok(stream_state)
 }
 
 impl Drop for Inner {
@@ -190,10 +196,10 @@ impl Drop for Inner {
         let cuda = self.cuda.take();
         if self.memory.driver().forked() {
             std::mem::forget(cuda);
-            if let Lanes::PerThread { keep, .. } = &self.lanes {
+            if let States::PerThread { keep, .. } = &self.states {
                 std::mem::forget(Arc::clone(keep));
             }
-        } else if let Lanes::PerThread { keep, .. } = &mut self.lanes {
+        } else if let States::PerThread { keep, .. } = &mut self.states {
             drop_owner((cuda, std::mem::replace(keep, Arc::new(()))), self.memory.driver());
         }
     }

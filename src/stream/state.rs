@@ -8,8 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::graph::Footprint;
 use crate::backend::RawStream;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Supply};
-use crate::order::{FOREIGN_CAPTURE, Fences, Keep, Lane, LaneRef, Recording, Stamp, StreamSource};
+use crate::memory::{BlockAllocator, DeviceState};
+use crate::order::{
+    FOREIGN_CAPTURE, Fences, KeepAlive, Recording, Stamp, StreamId, StreamRef, StreamSource,
+};
 use crate::sync::{AtomicU64, Mutex};
 use crate::thread;
 
@@ -18,54 +20,55 @@ pub(crate) const CAPTURING: Error = Error::Capture(
 );
 
 /// Keeps a lane open.
-pub(crate) struct OpenLane {
-    pub(crate) name: LaneRef,
-    pub(crate) memory: Arc<Memory>,
+pub(crate) struct StreamState {
+    pub(crate) name: StreamRef,
+    pub(crate) memory: Arc<DeviceState>,
     /// The thread that is capturing a graph on it, or zero.
     pub(crate) capturer: AtomicU64,
-    pub(crate) visits: Mutex<usize>,
+    pub(crate) uses: Mutex<usize>,
     pub(crate) footprint: Mutex<Footprint>,
-    pub(crate) supply: Arc<dyn Supply>,
+    pub(crate) allocator: Arc<dyn BlockAllocator>,
 }
 
-impl OpenLane {
+impl StreamState {
     pub(crate) fn new(
-        memory: &Arc<Memory>,
-        supply: Arc<dyn Supply>,
-        id: Lane,
+        memory: &Arc<DeviceState>,
+        allocator: Arc<dyn BlockAllocator>,
+        id: StreamId,
         adopted: Option<Recording>,
     ) -> Arc<Self> {
         static LIVES: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
         memory.nurseries.open(id);
         Arc::new(Self {
-            name: LaneRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
+            name: StreamRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
             memory: Arc::clone(memory),
             capturer: AtomicU64::new(0),
-            visits: Mutex::default(),
+            uses: Mutex::default(),
             footprint: Mutex::default(),
-            supply,
+            allocator,
         })
     }
 
     pub(crate) fn adopt(
-        memory: &Arc<Memory>,
-        supply: Arc<dyn Supply>,
-        stream: RawStream,
-        keep: Keep,
+        memory: &Arc<DeviceState>,
+        allocator: Arc<dyn BlockAllocator>,
+        raw: RawStream,
+        keep: KeepAlive,
         events: Recording,
     ) -> Result<Arc<Self>> {
-        let source = StreamSource::Adopted { stream, _keep: keep, thread: thread::id(), events };
-        Ok(Self::new(memory, supply, memory.order.open(source)?, Some(events)))
+        let source =
+            StreamSource::Adopted { stream: raw, _keep: keep, thread: thread::id(), events };
+        Ok(Self::new(memory, allocator, memory.order.open(source)?, Some(events)))
     }
 
     #[inline]
-    pub(crate) fn id(&self) -> Lane {
+    pub(crate) fn id(&self) -> StreamId {
         self.name.id
     }
 
     /// Whether the lane is of this runtime, and the runtime is usable.
     #[inline(always)]
-    pub(crate) fn serves(&self, memory: &Arc<Memory>) -> bool {
+    pub(crate) fn serves(&self, memory: &Arc<DeviceState>) -> bool {
         Arc::ptr_eq(memory, &self.memory) && memory.driver().is_usable()
     }
 
@@ -76,7 +79,7 @@ impl OpenLane {
 
     #[inline]
     pub(crate) fn raw(&self) -> RawStream {
-        self.memory.order.stream(self.id())
+        self.memory.order.raw_stream(self.id())
     }
 
     /// Whether this thread is capturing on the lane. Any other capture is an error, since the work
@@ -106,7 +109,7 @@ impl OpenLane {
     }
 }
 
-impl Drop for OpenLane {
+impl Drop for StreamState {
     fn drop(&mut self) {
         if !self.memory.driver().forked() {
             self.memory.nurseries.close(self.id());
@@ -117,43 +120,43 @@ impl Drop for OpenLane {
 
 /// A stream's lane on this thread, which costs no count unless the stream has one for each thread.
 #[derive(Clone)]
-pub(crate) enum ThreadLane<'s> {
-    Borrowed(&'s Arc<OpenLane>),
-    Shared(Arc<OpenLane>),
+pub(crate) enum ThreadStream<'s> {
+    Borrowed(&'s Arc<StreamState>),
+    Shared(Arc<StreamState>),
 }
 
-impl Deref for ThreadLane<'_> {
-    type Target = Arc<OpenLane>;
+impl Deref for ThreadStream<'_> {
+    type Target = Arc<StreamState>;
 
     #[inline]
-    fn deref(&self) -> &Arc<OpenLane> {
+    fn deref(&self) -> &Arc<StreamState> {
         match self {
-            Self::Borrowed(lane) => lane,
-            Self::Shared(lane) => lane,
+            Self::Borrowed(stream) => stream,
+            Self::Shared(stream) => stream,
         }
     }
 }
 
 /// The use of a stream by something other than an array.
-pub(crate) struct Visit<'s> {
-    pub(crate) lane: ThreadLane<'s>,
+pub(crate) struct StreamUse<'s> {
+    pub(crate) stream: ThreadStream<'s>,
     pub(crate) on_its_thread: PhantomData<*const ()>,
 }
 
-impl Visit<'_> {
+impl StreamUse<'_> {
     pub(crate) fn wait(&self, fences: &Fences) -> Result<()> {
-        self.lane.memory.order.wait_all(self.lane.id(), fences)
+        self.stream.memory.order.wait_all(self.stream.id(), fences)
     }
 
     pub(crate) fn stamp(&self) -> Stamp {
-        self.lane.name.stamp(&self.lane.memory.order)
+        self.stream.name.stamp(&self.stream.memory.order)
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for StreamUse<'_> {
     fn drop(&mut self) {
-        if !self.lane.memory.driver().forked() {
-            *self.lane.visits.lock() -= 1;
+        if !self.stream.memory.driver().forked() {
+            *self.stream.uses.lock() -= 1;
         }
     }
 }

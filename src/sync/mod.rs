@@ -16,7 +16,7 @@ pub(crate) use {
 use self::lock as raw;
 #[cfg(gpugc_loom)]
 pub(crate) use self::modelled::*;
-use crate::log::Hush;
+use crate::log::DeferredLogs;
 
 /// A mutex that holds back log events, since their subscriber is user code.
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub(crate) type SilentGuard<'a, T> = raw::MutexGuard<'a, T>;
 /// The fields drop in this order.
 pub(crate) struct MutexGuard<'a, T> {
     guard: raw::MutexGuard<'a, T>,
-    _hush: Hush,
+    _logs: DeferredLogs,
 }
 
 impl<T> Mutex<T> {
@@ -44,7 +44,7 @@ impl<T> Mutex<T> {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        MutexGuard { guard: self.lock_silently(), _hush: Hush::new() }
+        MutexGuard { guard: self.lock_silently(), _logs: DeferredLogs::new() }
     }
 
     /// For code that logs nothing while it holds the lock.

@@ -15,12 +15,12 @@ use rustc_hash::FxHashMap;
 
 use crate::backend::Driver;
 use crate::error::{Error, Result};
-use crate::order::Lane;
+use crate::order::StreamId;
 use crate::space::{ALIGNMENT, Owner};
 use crate::sync::Mutex;
 use crate::{log, thread};
 
-pub(crate) struct Recorder {
+pub(crate) struct AllocationLog {
     start: Instant,
     /// `None` after an error.
     log: Mutex<Option<Log>>,
@@ -28,7 +28,7 @@ pub(crate) struct Recorder {
 
 struct Log {
     file: File,
-    live: FxHashMap<Owner, (usize, Lane)>,
+    live: FxHashMap<Owner, (usize, StreamId)>,
 }
 
 /// `log.csv` for zero, then `log.1.csv` and so on.
@@ -57,7 +57,7 @@ fn open_alone(path: &Path) -> io::Result<Option<File>> {
     Ok(Some(file))
 }
 
-impl Recorder {
+impl AllocationLog {
     pub(crate) fn create(path: &Path) -> Result<Self> {
         let opened = (0..).find_map(|number| open_alone(&numbered(path, number)).transpose());
         let file = opened.unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()));
@@ -75,36 +75,36 @@ impl Recorder {
 
     /// Does nothing for an array that is only coming back from the host.
     #[cold]
-    pub(crate) fn allocated(&self, owner: Owner, bytes: usize, lane: Lane, driver: &Driver) {
+    pub(crate) fn allocated(&self, owner: Owner, bytes: usize, stream: StreamId, driver: &Driver) {
         self.write(driver, |log| {
             (!log.live.contains_key(&owner)).then(|| {
-                log.live.insert(owner, (bytes, lane));
-                self.row("allocate", Some(owner), bytes, lane)
+                log.live.insert(owner, (bytes, stream));
+                self.row("allocate", Some(owner), bytes, stream)
             })
         });
     }
 
     #[cold]
-    pub(crate) fn failed(&self, bytes: usize, lane: Lane, driver: &Driver) {
-        self.write(driver, |_| Some(self.row("allocate failure", None, bytes, lane)));
+    pub(crate) fn failed(&self, bytes: usize, stream: StreamId, driver: &Driver) {
+        self.write(driver, |_| Some(self.row("allocate failure", None, bytes, stream)));
     }
 
     #[cold]
     pub(crate) fn freed(&self, owner: Owner, driver: &Driver) {
         self.write(driver, |log| {
-            let (bytes, lane) = log.live.remove(&owner)?;
-            Some(self.row("free", Some(owner), bytes, lane))
+            let (bytes, stream) = log.live.remove(&owner)?;
+            Some(self.row("free", Some(owner), bytes, stream))
         });
     }
 
-    fn row(&self, action: &str, owner: Option<Owner>, bytes: usize, lane: Lane) -> String {
+    fn row(&self, action: &str, owner: Option<Owner>, bytes: usize, stream: StreamId) -> String {
         let time = self.start.elapsed();
         let (hours, minutes, seconds) =
             (time.as_secs() / 3600 % 24, time.as_secs() / 60 % 60, time.as_secs() % 60);
         let time = format!("{hours:02}:{minutes:02}:{seconds:02}.{:06}", time.subsec_micros());
         let pointer = owner
             .map_or("(nil)".into(), |owner| format!("{:#x}", (owner as usize + 1) * ALIGNMENT));
-        format!("{},{time},{action},{pointer},{bytes},{:#x}\n", thread::id(), lane.index())
+        format!("{},{time},{action},{pointer},{bytes},{:#x}\n", thread::id(), stream.index())
     }
 
     fn write(&self, driver: &Driver, row: impl FnOnce(&mut Log) -> Option<String>) {

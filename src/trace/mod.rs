@@ -2,4 +2,4 @@
 
 mod allocation_log;
 
-pub(crate) use self::allocation_log::{Recorder, numbered};
+pub(crate) use self::allocation_log::{AllocationLog, numbered};

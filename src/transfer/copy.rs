@@ -10,10 +10,12 @@ use bytemuck::Pod;
 use crate::array::{Array, same_len};
 use crate::backend::{Direction, Transfer, os};
 use crate::error::{Error, Result};
-use crate::memory::{CHUNK, Contents, HostCopy, Memory, Pinned, Storage, upload_slice};
+use crate::memory::{
+    ArrayHeader, CHUNK, Contents, DeviceState, HostBuffer, HostCopy, upload_slice,
+};
 use crate::order::Fences;
 use crate::space::Fenced;
-use crate::stream::{Access, Open, Stream};
+use crate::stream::{Access, RawGuard, Stream};
 
 impl<T: Pod> Array<T> {
     /// Replaces the elements with a slice of the same length, in stream order.
@@ -21,14 +23,17 @@ impl<T: Pod> Array<T> {
     /// If the driver fails part-way through more than 8 MiB, only a prefix has been replaced.
     pub fn copy_from(&self, from: &[T], stream: &Stream) -> Result<()> {
         same_len(from.len(), self.len)?;
-        let mut open = self.open_for_transfer(Access::Overwrite, stream)?;
-        let Open { hold, lane, .. } = &mut open;
+        let mut raw = self.open_for_transfer(Access::Overwrite, stream)?;
+        let RawGuard { borrow, stream_state, .. } = &mut raw;
         let mut begun = false;
         let bytes = bytemuck::cast_slice(from);
-        let copied = upload_slice(&lane.memory, bytes, hold.address, lane.id(), || begun = true);
+        let copied =
+            upload_slice(&stream_state.memory, bytes, borrow.address, stream_state.id(), || {
+                begun = true
+            });
         // An unloaded block with half the data is worth less than the host's copy.
-        if copied.is_ok() || begun && !hold.storage.lock().unloaded {
-            hold.commit();
+        if copied.is_ok() || begun && !borrow.header.lock().unloaded {
+            borrow.commit();
         }
         copied
     }
@@ -38,9 +43,9 @@ impl<T: Pod> Array<T> {
     pub fn copy_to(&self, to: &mut [T], stream: &Stream) -> Result<()> {
         same_len(self.len, to.len())?;
         let bytes = bytemuck::cast_slice_mut(to);
-        let lane = stream.lane(&self.handle.memory)?;
+        let stream_state = stream.state(&self.handle.memory)?;
         if !bytes.is_empty() {
-            lane.refuse_capture()?;
+            stream_state.refuse_capture()?;
         }
         if read_host_copy(&self.handle, self.bytes(), bytes)? {
             return Ok(());
@@ -63,27 +68,35 @@ impl<T: Pod> Array<T> {
     pub fn copy_from_array(&self, from: &Self, stream: &Stream) -> Result<()> {
         same_len(from.len, self.len)?;
         let mut guards =
-            Open::all(&[from.want(Access::Read), self.want(Access::Overwrite)], stream)?;
-        let (from, to, len) = (guards[0].hold.address, guards[1].hold.address, self.bytes().len());
+            RawGuard::all(&[from.want(Access::Read), self.want(Access::Overwrite)], stream)?;
+        let (from, to, len) =
+            (guards[0].borrow.address, guards[1].borrow.address, self.bytes().len());
         if len > 0 {
-            let (copy, lane) =
-                (Transfer { direction: Direction::Within, to, from, len }, &guards[0].lane);
+            let (copy, stream_state) =
+                (Transfer { direction: Direction::Within, to, from, len }, &guards[0].stream_state);
             // SAFETY: the guards keep both ranges valid, apart and ordered.
-            lane.memory.driver().call(|device| unsafe { device.copy(copy, lane.raw()) })?;
+            stream_state
+                .memory
+                .driver()
+                .call(|device| unsafe { device.copy(copy, stream_state.raw()) })?;
         }
-        guards[1].hold.commit();
+        guards[1].borrow.commit();
         Ok(())
     }
 
     /// Queues work that sets every byte to zero.
     pub fn fill_zero(&self, stream: &Stream) -> Result<()> {
-        let mut open = Open::one(&self.want(Access::Overwrite), stream)?;
-        let (address, len, lane) = (open.hold.address, self.bytes().len(), &open.lane);
+        let mut raw = RawGuard::one(&self.want(Access::Overwrite), stream)?;
+        let (address, len, stream_state) =
+            (raw.borrow.address, self.bytes().len(), &raw.stream_state);
         if len > 0 {
             // SAFETY: the guard keeps the range valid and ordered.
-            lane.memory.driver().call(|device| unsafe { device.zero(address, len, lane.raw()) })?;
+            stream_state
+                .memory
+                .driver()
+                .call(|device| unsafe { device.zero(address, len, stream_state.raw()) })?;
         }
-        open.hold.commit();
+        raw.borrow.commit();
         Ok(())
     }
 
@@ -92,45 +105,46 @@ impl<T: Pod> Array<T> {
         &self,
         access: Access,
         stream: &'s Stream,
-    ) -> Result<Open<'s>> {
+    ) -> Result<RawGuard<'s>> {
         if !self.bytes().is_empty() {
-            stream.lane(&self.handle.memory)?.refuse_capture()?;
+            stream.state(&self.handle.memory)?.refuse_capture()?;
         }
-        Open::one(&self.want(access), stream)
+        RawGuard::one(&self.want(access), stream)
     }
 }
 
 /// Copies from a guard's range, with the next chunk on its way while one is read out.
-fn download_slice(open: Open, bytes: &mut [u8]) -> Result<()> {
-    let (memory, address, lane) = (&**open.stream.memory(), open.hold.address, open.lane.id());
+fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
+    let (memory, address, stream_state) =
+        (&**raw.stream.memory(), raw.borrow.address, raw.stream_state.id());
     if memory.driver().info().immediate {
         let (to, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         let copy = Transfer { direction: Direction::Down, to, from: address, len };
         // SAFETY: the guard keeps the source valid, and the copy is over when the call returns.
-        return memory.driver().call(|device| unsafe { device.copy(copy, open.lane.raw()) });
+        return memory.driver().call(|device| unsafe { device.copy(copy, raw.stream_state.raw()) });
     }
-    let read_out = |(buffer, chunk): (Pinned<&Memory>, &mut [u8])| {
+    let read_out = |(buffer, chunk): (HostBuffer<&DeviceState>, &mut [u8])| {
         // SAFETY: the buffer is this function's alone, and as long as the chunk.
         chunk.copy_from_slice(unsafe { buffer.elements(chunk.len(), false)?.as_ref() });
         Ok(())
     };
     let mut on_its_way = None;
     for (chunk, from) in bytes.chunks_mut(CHUNK).zip((address..).step_by(CHUNK)) {
-        let mut buffer = Pinned::new(memory, chunk.len())?;
+        let mut buffer = HostBuffer::new(memory, chunk.len())?;
         // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
-        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), lane) }?;
+        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream_state) }?;
         on_its_way.replace((buffer, chunk)).map_or(Ok(()), read_out)?;
     }
     // Other threads may use the array, or its memory, while this one waits.
-    drop(open);
+    drop(raw);
     on_its_way.map_or(Ok(()), read_out)
 }
 
 /// Reads from an array that has no block. Returns false if it has one.
-fn read_host_copy(storage: &Storage, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
-    let order = &storage.memory.order;
+fn read_host_copy(header: &ArrayHeader, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
+    let order = &header.memory.order;
     loop {
-        let state = storage.lock();
+        let state = header.lock();
         let pieces = match &state.host {
             _ if state.contents == Contents::Freed => return Err(Error::Freed),
             _ if to.is_empty() => return Ok(true),

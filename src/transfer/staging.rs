@@ -10,8 +10,8 @@ use super::ticket::Ticket;
 use crate::array::{Array, byte_len, same_len};
 use crate::backend::Direction;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Pinned};
-use crate::stream::{Access, Open, Stream};
+use crate::memory::{DeviceState, HostBuffer};
+use crate::stream::{Access, RawGuard, Stream};
 
 /// A buffer of pinned host memory, which the device copies to and from at full speed while the host
 /// goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
@@ -30,15 +30,15 @@ use crate::stream::{Access, Open, Stream};
 /// # Ok::<(), gpugc::Error>(())
 /// ```
 pub struct Staging<T> {
-    pinned: Pinned<Arc<Memory>>,
+    buffer: HostBuffer<Arc<DeviceState>>,
     len: usize,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T: Pod> Staging<T> {
-    pub(crate) fn new(memory: &Arc<Memory>, len: usize) -> Result<Self> {
-        let pinned = Pinned::new(Arc::clone(memory), byte_len::<T>(len)?)?;
-        Ok(Self { pinned, len, element: PhantomData })
+    pub(crate) fn new(memory: &Arc<DeviceState>, len: usize) -> Result<Self> {
+        let buffer = HostBuffer::new(Arc::clone(memory), byte_len::<T>(len)?)?;
+        Ok(Self { buffer, len, element: PhantomData })
     }
 
     /// The number of elements.
@@ -54,13 +54,13 @@ impl<T: Pod> Staging<T> {
     /// The elements, after waiting for the buffer's last transfer.
     pub fn host(&self) -> Result<&[T]> {
         // SAFETY: see `elements`. A transfer or a write needs `self` borrowed mutably.
-        Ok(unsafe { self.pinned.elements(self.len, false)?.as_ref() })
+        Ok(unsafe { self.buffer.elements(self.len, false)?.as_ref() })
     }
 
     /// The elements to write, after waiting for the buffer's last transfer.
     pub fn host_mut(&mut self) -> Result<&mut [T]> {
         // SAFETY: see `elements`. `self` is borrowed mutably.
-        Ok(unsafe { self.pinned.elements(self.len, true)?.as_mut() })
+        Ok(unsafe { self.buffer.elements(self.len, true)?.as_mut() })
     }
 }
 
@@ -90,16 +90,16 @@ impl<T: Pod> Array<T> {
         buffer: &mut Staging<T>,
         stream: &Stream,
     ) -> Result<Ticket> {
-        if !Arc::ptr_eq(&buffer.pinned.memory, &self.handle.memory) {
+        if !Arc::ptr_eq(&buffer.buffer.memory, &self.handle.memory) {
             return Err(Error::Foreign("staging buffer"));
         }
-        let mut open = self.open_for_transfer(access, stream)?;
-        let Open { hold, lane, .. } = &mut open;
+        let mut raw = self.open_for_transfer(access, stream)?;
+        let RawGuard { borrow, stream_state, .. } = &mut raw;
         // SAFETY: the lengths agree, and the guard orders and stamps the array.
         let stamp = unsafe {
-            buffer.pinned.transfer(direction, hold.address, self.bytes().len(), lane.id())
+            buffer.buffer.transfer(direction, borrow.address, self.bytes().len(), stream_state.id())
         }?;
-        hold.commit();
-        Ok(Ticket::new(&lane.memory, stamp))
+        borrow.commit();
+        Ok(Ticket::new(&stream_state.memory, stamp))
     }
 }

@@ -4,19 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::memory::Memory;
+use crate::memory::DeviceState;
 use crate::order::Stamp;
 use crate::stream::Stream;
 
 /// Stands for queued work. Dropping it neither waits nor cancels.
 #[derive(Clone)]
 pub struct Ticket {
-    memory: Arc<Memory>,
+    memory: Arc<DeviceState>,
     stamp: Stamp,
 }
 
 impl Ticket {
-    pub(crate) fn new(memory: &Arc<Memory>, stamp: Stamp) -> Self {
+    pub(crate) fn new(memory: &Arc<DeviceState>, stamp: Stamp) -> Self {
         Self { memory: Arc::clone(memory), stamp }
     }
 
@@ -42,9 +42,12 @@ impl fmt::Debug for Ticket {
 impl Stream {
     /// A ticket for all the work queued so far.
     pub fn ticket(&self) -> Result<Ticket> {
-        let lane = self.lane(self.memory())?;
-        lane.refuse_capture()?;
-        Ok(Ticket::new(&lane.memory, lane.memory.order.stamp_eagerly(lane.id())))
+        let stream_state = self.state(self.memory())?;
+        stream_state.refuse_capture()?;
+        Ok(Ticket::new(
+            &stream_state.memory,
+            stream_state.memory.order.stamp_eagerly(stream_state.id()),
+        ))
     }
 
     /// Blocks until all the work queued so far has finished.

@@ -119,14 +119,14 @@ unsafe impl Device for CudaDevice {
         beside_captures(|| driver!(cuMemFree_v2(address as u64)))
     }
 
-    fn allocate_pinned(&self, len: usize) -> Result<Option<Address>> {
+    fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>> {
         // Not write-combined, as cudarc's is: downloads are read by the host.
         let mut at = ptr::null_mut();
         let made = beside_captures(|| driver!(cuMemHostAlloc(&mut at, len, 0) unless NO_MEMORY))?;
         Ok(made.then(|| at.expose_provenance()))
     }
 
-    unsafe fn free_pinned(&self, address: Address, _: usize) -> Result<()> {
+    unsafe fn free_page_locked(&self, address: Address, _: usize) -> Result<()> {
         beside_captures(|| driver!(cuMemFreeHost(handle(address))))
     }
 

@@ -1,66 +1,66 @@
 //! Vector clocks: which work is certain to be over before other work starts.
 //!
-//! Each stream owns a *lane*, and each piece of work is stamped with its lane and the next tick of
-//! one counter for the whole device. A clock holds, for each lane, the last tick that it is ordered
-//! after. Two things keep clocks short:
+//! Each stream owns a *component*, and each piece of work is stamped with its component and the
+//! next tick of one counter for the whole device. A clock holds, for each component, the last tick
+//! that it is ordered after. Two things keep clocks short:
 //!
 //! - What the host has learned precedes everything enqueued from now on. It is kept once, in
-//!   [`Lanes`], and left out of the clocks.
-//! - A dead stream's lane goes to a new stream once no remembered access needs it. Ticks only grow,
-//!   so what old clocks say of that lane orders none of the new work.
+//!   [`Components`], and left out of the clocks.
+//! - A dead stream's component goes to a new stream once no remembered access needs it. Ticks only
+//!   grow, so what old clocks say of that component orders none of the new work.
 
 use std::sync::Arc;
 
 /// Names one piece of work. Tick 0 is "nothing yet".
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Stamp {
-    pub(super) lane: usize,
+    pub(super) component: usize,
     pub(super) tick: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Lanes {
+pub(super) struct Components {
     now: u64,
-    /// For each lane, the last tick that the host knows to be over.
+    /// For each component, the last tick that the host knows to be over.
     known: Vec<u64>,
-    /// Lanes of dead streams, which accesses may still refer to.
+    /// Components of dead streams, which accesses may still refer to.
     retired: Vec<usize>,
     free: Vec<usize>,
     /// Stamps joined while dead streams may have lengthened clocks, which calls for a sweep.
     pub(super) effort: usize,
 }
 
-impl Lanes {
+impl Components {
     /// The clock of a new stream.
     pub(super) fn open(&mut self) -> Clock {
-        let lane = self.free.pop().unwrap_or_else(|| {
+        let component = self.free.pop().unwrap_or_else(|| {
             self.known.push(0);
             self.known.len() - 1
         });
-        Clock { own: Stamp { lane, tick: 0 }, others: Arc::default() }
+        Clock { own: Stamp { component, tick: 0 }, others: Arc::default() }
     }
 
     pub(super) fn close(&mut self, clock: &Clock) {
         let list = if self.knows(clock.own) { &mut self.free } else { &mut self.retired };
-        list.push(clock.own.lane);
+        list.push(clock.own.component);
     }
 
     pub(super) fn count(&self) -> usize {
         self.known.len()
     }
 
-    /// Frees the lanes of dead streams, except those that are `needed`.
+    /// Frees the components of dead streams, except those that are `needed`.
     pub(super) fn recycle(&mut self, needed: &[bool]) {
         self.effort = 0;
-        for lane in self.retired.extract_if(.., |lane| !needed[*lane]) {
-            // No access can tell the difference, and it lets clocks drop the lane.
-            self.known[lane] = self.now;
-            self.free.push(lane);
+        for component in self.retired.extract_if(.., |component| !needed[*component]) {
+            // No access can tell the difference, and it lets clocks drop the component.
+            self.known[component] = self.now;
+            self.free.push(component);
         }
     }
 
     pub(super) fn knows(&self, stamp: Stamp) -> bool {
-        self.known[stamp.lane] >= stamp.tick
+        self.known[stamp.component] >= stamp.tick
     }
 
     pub(super) fn knows_all(&self, clock: &Clock) -> bool {
@@ -69,8 +69,8 @@ impl Lanes {
 
     /// The host has seen the end of all that `clock` is ordered after.
     pub(super) fn learn(&mut self, clock: &mut Clock) {
-        for Stamp { lane, tick } in clock.stamps() {
-            self.known[lane] = self.known[lane].max(tick);
+        for Stamp { component, tick } in clock.stamps() {
+            self.known[component] = self.known[component].max(tick);
         }
         if !clock.others.is_empty() {
             clock.others = Arc::default();
@@ -82,7 +82,7 @@ impl Lanes {
 #[derive(Clone)]
 pub(super) struct Clock {
     own: Stamp,
-    /// Sorted by lane, with one stamp for each.
+    /// Sorted by component, with one stamp for each.
     others: Arc<Vec<Stamp>>,
 }
 
@@ -92,40 +92,40 @@ impl Clock {
     }
 
     /// Stamps the stream's next piece of work.
-    pub(super) fn advance(&mut self, lanes: &mut Lanes) -> Stamp {
-        lanes.now += 1;
-        self.own.tick = lanes.now;
+    pub(super) fn advance(&mut self, components: &mut Components) -> Stamp {
+        components.now += 1;
+        self.own.tick = components.now;
         self.own
     }
 
     /// Whether work enqueued at this clock starts after the stamped work has ended.
-    pub(super) fn follows(&self, stamp: Stamp, lanes: &Lanes) -> bool {
-        stamp.lane == self.own.lane
-            || lanes.knows(stamp)
+    pub(super) fn follows(&self, stamp: Stamp, components: &Components) -> bool {
+        stamp.component == self.own.component
+            || components.knows(stamp)
             || position(&self.others, stamp).is_ok_and(|at| self.others[at].tick >= stamp.tick)
     }
 
-    pub(super) fn join(&mut self, other: &Self, lanes: &mut Lanes) {
-        if !lanes.retired.is_empty() {
-            lanes.effort += other.others.len();
+    pub(super) fn join(&mut self, other: &Self, components: &mut Components) {
+        if !components.retired.is_empty() {
+            components.effort += other.others.len();
         }
         // A stream that gathers from very many others must not pay for all of them at each wait.
         if other.others.len() * 16 <= self.others.len() {
-            other.others.iter().for_each(|&stamp| self.raise(stamp, lanes));
+            other.others.iter().for_each(|&stamp| self.raise(stamp, components));
         } else {
-            self.others = Arc::new(merge(&self.others, &other.others, lanes));
+            self.others = Arc::new(merge(&self.others, &other.others, components));
         }
-        self.raise(other.own, lanes);
+        self.raise(other.own, components);
     }
 
-    fn raise(&mut self, stamp: Stamp, lanes: &Lanes) {
-        if self.follows(stamp, lanes) {
+    fn raise(&mut self, stamp: Stamp, components: &Components) {
+        if self.follows(stamp, components) {
             return;
         }
         let others = Arc::make_mut(&mut self.others);
         // Pruning only when the list is full, and then leaving room, spreads its cost.
         if others.len() == others.capacity() {
-            others.retain(|&stamp| !lanes.knows(stamp));
+            others.retain(|&stamp| !components.knows(stamp));
             others.reserve_exact(others.len() + 1);
         }
         match position(others, stamp) {
@@ -135,26 +135,26 @@ impl Clock {
     }
 }
 
-/// The later stamp of each lane, without those that the host knows.
-fn merge(mut left: &[Stamp], mut right: &[Stamp], lanes: &Lanes) -> Vec<Stamp> {
+/// The later stamp of each component, without those that the host knows.
+fn merge(mut left: &[Stamp], mut right: &[Stamp], components: &Components) -> Vec<Stamp> {
     let mut merged = Vec::with_capacity(left.len().max(right.len()) + 1);
     while let ([a, ..], [b, ..]) = (left, right) {
-        let lane = a.lane.min(b.lane);
+        let component = a.component.min(b.component);
         let mut tick = 0;
-        if a.lane == lane {
+        if a.component == component {
             (tick, left) = (a.tick, &left[1..]);
         }
-        if b.lane == lane {
+        if b.component == component {
             (tick, right) = (tick.max(b.tick), &right[1..]);
         }
-        if !lanes.knows(Stamp { lane, tick }) {
-            merged.push(Stamp { lane, tick });
+        if !components.knows(Stamp { component, tick }) {
+            merged.push(Stamp { component, tick });
         }
     }
-    merged.extend(left.iter().chain(right).filter(|&&stamp| !lanes.knows(stamp)));
+    merged.extend(left.iter().chain(right).filter(|&&stamp| !components.knows(stamp)));
     merged
 }
 
 fn position(stamps: &[Stamp], stamp: Stamp) -> Result<usize, usize> {
-    stamps.binary_search_by_key(&stamp.lane, |other| other.lane)
+    stamps.binary_search_by_key(&stamp.component, |other| other.component)
 }

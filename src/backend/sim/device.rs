@@ -153,11 +153,11 @@ unsafe impl Device for SimDevice {
         self.call(Call::Free, |gpu| gpu.release(Kind::Slab, address, len))
     }
 
-    fn allocate_pinned(&self, len: usize) -> Result<Option<Address>> {
+    fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>> {
         self.obtain(Call::AllocatePinned, Kind::Pinned, len)
     }
 
-    unsafe fn free_pinned(&self, address: Address, len: usize) -> Result<()> {
+    unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()> {
         self.call(Call::FreePinned, |gpu| gpu.release(Kind::Pinned, address, len))
     }
 

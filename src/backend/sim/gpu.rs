@@ -47,8 +47,8 @@ impl Gpu {
     /// Keeps the simulator's own memory bounded. It follows every call.
     pub(super) fn tidy(&mut self) -> Checked<()> {
         self.shadow.effort += 1;
-        if self.shadow.effort + self.streams.lanes.effort > self.sweep_at {
-            let left = self.streams.sweep() + self.shadow.sweep(&mut self.streams.lanes);
+        if self.shadow.effort + self.streams.components.effort > self.sweep_at {
+            let left = self.streams.sweep() + self.shadow.sweep(&mut self.streams.components);
             self.sweep_at = SWEEP_FLOOR + 4 * left;
         }
         self.streams.queue.trim()
@@ -79,10 +79,10 @@ impl Gpu {
         stream: StreamId,
         name: fn(&Work) -> &'static str,
     ) -> Checked<()> {
-        let (point, lanes, queue) = self.streams.point(stream);
+        let (point, components, queue) = self.streams.point(stream);
         let mut clock = point.clock.clone();
-        let stamp = clock.advance(lanes);
-        let ordered = |earlier| clock.follows(earlier, lanes);
+        let stamp = clock.advance(components);
+        let ordered = |earlier| clock.follows(earlier, components);
         for work in works.iter() {
             for touch in work.touches()? {
                 let access = Access { stamp, stream, by: name(work), write: touch.write };
@@ -130,8 +130,10 @@ impl Gpu {
     }
 
     fn check_finished(&mut self, range: &Range<Address>, write: bool, verb: &str) -> Checked<()> {
-        let lanes = &self.streams.lanes;
-        if let Some((other, at)) = self.shadow.conflict(range, write, |stamp| lanes.knows(stamp)) {
+        let components = &self.streams.components;
+        if let Some((other, at)) =
+            self.shadow.conflict(range, write, |stamp| components.knows(stamp))
+        {
             violation!("the host {verb} {at:#x?} before {other} is known to have finished");
         }
         Ok(())

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use super::clock::{Lanes, Stamp};
+use super::clock::{Components, Stamp};
 use super::streams::StreamId;
 use crate::backend::Address;
 
@@ -43,8 +43,8 @@ impl Span {
         // Weeding only when the list is full keeps a read cheap however many streams share it.
         if self.reads.len() == self.reads.capacity() {
             self.reads.retain(|earlier| !ordered(earlier.stamp));
-            self.reads.sort_by_key(|read| (read.stamp.lane, Reverse(read.stamp.tick)));
-            self.reads.dedup_by_key(|read| read.stamp.lane);
+            self.reads.sort_by_key(|read| (read.stamp.component, Reverse(read.stamp.tick)));
+            self.reads.dedup_by_key(|read| read.stamp.component);
             self.reads.reserve_exact(self.reads.len() + 1);
         }
         self.reads.push(read);
@@ -134,14 +134,14 @@ impl Shadow {
         }
     }
 
-    /// Forgets what the host knows to be over, merges equal neighbours, and frees the lanes that
-    /// nothing refers to. Returns how many accesses are left.
-    pub(super) fn sweep(&mut self, lanes: &mut Lanes) -> usize {
-        let (mut needed, mut left) = (vec![false; lanes.count()], 0);
+    /// Forgets what the host knows to be over, merges equal neighbours, and frees the components
+    /// that nothing refers to. Returns how many accesses are left.
+    pub(super) fn sweep(&mut self, components: &mut Components) -> usize {
+        let (mut needed, mut left) = (vec![false; components.count()], 0);
         let mut previous: Option<&mut Span> = None;
         for (&start, span) in &mut self.spans {
-            span.write.take_if(|write| lanes.knows(write.stamp));
-            span.reads.retain(|read| !lanes.knows(read.stamp));
+            span.write.take_if(|write| components.knows(write.stamp));
+            span.reads.retain(|read| !components.knows(read.stamp));
             if let Some(lower) = &mut previous
                 && (lower.end, lower.write, &lower.reads) == (start, span.write, &span.reads)
             {
@@ -151,13 +151,13 @@ impl Shadow {
                 continue;
             }
             for access in span.write.iter().chain(&span.reads) {
-                needed[access.stamp.lane] = true;
+                needed[access.stamp.component] = true;
                 left += 1;
             }
             previous = Some(span);
         }
         self.spans.retain(|_, span| span.write.is_some() || !span.reads.is_empty());
-        lanes.recycle(&needed);
+        components.recycle(&needed);
         self.effort = 0;
         left
     }

@@ -43,27 +43,27 @@ pub(crate) fn run_hook(
 }
 
 /// Requests for one collector, merged until it answers.
-pub(crate) struct Mailbox {
-    has_mail: AtomicBool,
+pub(crate) struct PendingRequest {
+    is_waiting: AtomicBool,
     /// The waiting request, and the number of the latest.
-    mail: Mutex<(Option<Pressure>, u64)>,
+    request: Mutex<(Option<Pressure>, u64)>,
     answered: AtomicU64,
     process: Process,
 }
 
-impl Mailbox {
+impl PendingRequest {
     pub(crate) fn new() -> Self {
-        let (has_mail, answered) = (AtomicBool::new(false), AtomicU64::new(0));
-        Self { has_mail, mail: Mutex::default(), answered, process: Process::current() }
+        let (is_waiting, answered) = (AtomicBool::new(false), AtomicU64::new(0));
+        Self { is_waiting, request: Mutex::default(), answered, process: Process::current() }
     }
 
     /// Returns the request's number.
     pub(crate) fn post(&self, pressure: Pressure) -> u64 {
-        let (waiting, latest) = &mut *self.mail.lock();
+        let (waiting, latest) = &mut *self.request.lock();
         let Pressure { bytes, depth } = waiting.unwrap_or(pressure);
         *waiting =
             Some(Pressure { bytes: bytes.max(pressure.bytes), depth: depth.max(pressure.depth) });
-        self.has_mail.store(true, Relaxed);
+        self.is_waiting.store(true, Relaxed);
         *latest += 1;
         *latest
     }
@@ -71,13 +71,13 @@ impl Mailbox {
     /// Gives any waiting request to `collect`, which says whether it ran. Returns the same.
     #[inline]
     pub(crate) fn answer(&self, collect: impl FnOnce(Pressure) -> bool) -> bool {
-        if !self.has_mail.load(Relaxed) || !self.process.is_current() {
+        if !self.is_waiting.load(Relaxed) || !self.process.is_current() {
             return false;
         }
-        let mut mail = self.mail.lock();
-        let (waiting, number) = (mail.0.take(), mail.1);
-        self.has_mail.store(false, Relaxed);
-        drop(mail);
+        let mut request = self.request.lock();
+        let (waiting, number) = (request.0.take(), request.1);
+        self.is_waiting.store(false, Relaxed);
+        drop(request);
         let Some(pressure) = waiting else { return false };
         let ran = collect(pressure);
         if ran {
@@ -102,7 +102,7 @@ impl Mailbox {
 /// [`Runtime::attach_polled`](crate::Runtime::attach_polled).
 #[must_use = "the collector is detached when this drops"]
 pub struct Polled {
-    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) pending: Arc<PendingRequest>,
     pub(crate) _attached: Attached,
 }
 
@@ -114,7 +114,7 @@ impl Polled {
     /// again. Other threads' allocations wait for it as they do for a heap.
     #[inline]
     pub fn poll(&self, collect: impl FnOnce(Pressure)) -> bool {
-        self.mailbox.answer(|pressure| {
+        self.pending.answer(|pressure| {
             collect(pressure);
             true
         })

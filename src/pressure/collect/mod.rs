@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpugc_collector::{Depth, Heap, Remote, Request, WeakHeap};
 
-use self::hooks::{Mailbox, run_hook};
+use self::hooks::{PendingRequest, run_hook};
 pub use self::hooks::{Polled, Pressure};
 pub(crate) use self::pacing::Pacer;
 use crate::backend::{Driver, Process};
@@ -36,40 +36,40 @@ fn thread_name() -> Arc<str> {
 }
 
 #[derive(Clone)]
-enum Local {
+enum LocalCollector {
     Heap(WeakHeap),
-    Hook(Rc<dyn Fn(Pressure)>, Arc<Mailbox>),
+    Hook(Rc<dyn Fn(Pressure)>, Arc<PendingRequest>),
 }
 
-struct Here {
+struct LocalEntry {
     runtime: Key,
     attachment: Key,
-    collector: Local,
+    collector: LocalCollector,
 }
 
 thread_local! {
-    static HERE: RefCell<Vec<Here>> = const { RefCell::new(Vec::new()) };
+    static LOCAL: RefCell<Vec<LocalEntry>> = const { RefCell::new(Vec::new()) };
 }
 
 /// How any thread reaches a collector.
-enum Reach {
+enum Contact {
     Heap(Remote),
-    Hook(Arc<Mailbox>),
-    Polled(Arc<Mailbox>),
+    Hook(Arc<PendingRequest>),
+    Polled(Arc<PendingRequest>),
     Shared(Arc<dyn Fn(Pressure) + Send + Sync>),
 }
 
-struct Anywhere {
+struct Entry {
     attachment: Key,
     thread: ThreadId,
     thread_name: Arc<str>,
-    reach: Reach,
+    contact: Contact,
 }
 
 pub(crate) struct Collectors {
     runtime: Key,
     any: AtomicBool,
-    all: Mutex<Vec<Anywhere>>,
+    all: Mutex<Vec<Entry>>,
     process: Process,
 }
 
@@ -86,52 +86,52 @@ impl Collectors {
 
     /// Whether some collector cannot be run from this thread, but only asked.
     pub(crate) fn any_deferred(&self) -> bool {
-        self.all.lock().iter().any(|other| match other.reach {
-            Reach::Heap(_) | Reach::Hook(_) => other.thread != thread::id(),
-            Reach::Polled(_) => true,
-            Reach::Shared(_) => false,
+        self.all.lock().iter().any(|other| match other.contact {
+            Contact::Heap(_) | Contact::Hook(_) => other.thread != thread::id(),
+            Contact::Polled(_) => true,
+            Contact::Shared(_) => false,
         })
     }
 
     pub(crate) fn attach_heap(self: &Arc<Self>, heap: &Heap) -> Attached {
-        self.attach(Some(Local::Heap(heap.downgrade())), Reach::Heap(heap.remote()))
+        self.attach(Some(LocalCollector::Heap(heap.downgrade())), Contact::Heap(heap.remote()))
     }
 
     pub(crate) fn attach_hook(self: &Arc<Self>, hook: Rc<dyn Fn(Pressure)>) -> Attached {
-        let mailbox = Arc::new(Mailbox::new());
-        self.attach(Some(Local::Hook(hook, Arc::clone(&mailbox))), Reach::Hook(mailbox))
+        let pending = Arc::new(PendingRequest::new());
+        self.attach(Some(LocalCollector::Hook(hook, Arc::clone(&pending))), Contact::Hook(pending))
     }
 
     pub(crate) fn attach_shared(
         self: &Arc<Self>,
         hook: Arc<dyn Fn(Pressure) + Send + Sync>,
     ) -> SharedHook {
-        SharedHook { _listed: self.list(new_key(), Reach::Shared(hook)) }
+        SharedHook { _listed: self.list(new_key(), Contact::Shared(hook)) }
     }
 
     pub(crate) fn attach_polled(self: &Arc<Self>) -> Polled {
-        let mailbox = Arc::new(Mailbox::new());
-        Polled { _attached: self.attach(None, Reach::Polled(Arc::clone(&mailbox))), mailbox }
+        let pending = Arc::new(PendingRequest::new());
+        Polled { _attached: self.attach(None, Contact::Polled(Arc::clone(&pending))), pending }
     }
 
-    fn attach(self: &Arc<Self>, local: Option<Local>, reach: Reach) -> Attached {
+    fn attach(self: &Arc<Self>, local: Option<LocalCollector>, contact: Contact) -> Attached {
         let (runtime, attachment) = (self.runtime, new_key());
-        let here = local.map(|collector| Here { runtime, attachment, collector });
+        let here = local.map(|collector| LocalEntry { runtime, attachment, collector });
         // A thread that is exiting has no list, and so nothing is attached.
-        let listed = match HERE.try_with(|list| list.borrow_mut().extend(here)) {
-            Ok(()) => self.list(attachment, reach),
+        let listed = match LOCAL.try_with(|list| list.borrow_mut().extend(here)) {
+            Ok(()) => self.list(attachment, contact),
             Err(_) => Listed { collectors: Arc::clone(self), attachment },
         };
         Attached { listed, on_its_thread: PhantomData }
     }
 
-    fn list(self: &Arc<Self>, attachment: Key, reach: Reach) -> Listed {
+    fn list(self: &Arc<Self>, attachment: Key, contact: Contact) -> Listed {
         if self.process.is_current() {
             // Nobody waits for a shared hook's thread, which may be too far into exiting to name.
             let thread_name =
-                if matches!(reach, Reach::Shared(_)) { "".into() } else { thread_name() };
+                if matches!(contact, Contact::Shared(_)) { "".into() } else { thread_name() };
             let mut all = self.all.lock();
-            all.push(Anywhere { attachment, thread: thread::id(), thread_name, reach });
+            all.push(Entry { attachment, thread: thread::id(), thread_name, contact });
             self.any.store(true, Relaxed);
         }
         Listed { collectors: Arc::clone(self), attachment }
@@ -139,9 +139,9 @@ impl Collectors {
 
     /// Visits those attached before the call. The list, which is in key order, is not borrowed
     /// during a visit, since a collector may attach or detach.
-    fn for_each_here(&self, mut visit: impl FnMut(Local)) {
+    fn for_each_here(&self, mut visit: impl FnMut(LocalCollector)) {
         let (mut after, mut last) = (None, None);
-        while let Ok(Some((attachment, collector))) = HERE.try_with(|list| {
+        while let Ok(Some((attachment, collector))) = LOCAL.try_with(|list| {
             let list = list.borrow();
             let last = *last.get_or_insert(list.last()?.attachment);
             let rest = &list[list.partition_point(|here| Some(here.attachment) <= after)..];
@@ -156,7 +156,7 @@ impl Collectors {
     pub(crate) fn heaps_here(&self) -> Vec<Heap> {
         let mut heaps = Vec::new();
         self.for_each_here(|collector| {
-            if let Local::Heap(heap) = collector {
+            if let LocalCollector::Heap(heap) = collector {
                 heaps.extend(heap.upgrade());
             }
         });
@@ -166,9 +166,9 @@ impl Collectors {
     /// Runs the collections that other threads have asked of this one.
     pub(crate) fn answer(&self, driver: &Driver) {
         self.for_each_here(|collector| match collector {
-            Local::Heap(heap) => heap.upgrade().iter().for_each(Heap::safepoint),
-            Local::Hook(hook, mailbox) => {
-                mailbox.answer(|pressure| run_hook(hook, pressure, driver));
+            LocalCollector::Heap(heap) => heap.upgrade().iter().for_each(Heap::safepoint),
+            LocalCollector::Hook(hook, pending) => {
+                pending.answer(|pressure| run_hook(hook, pressure, driver));
             }
         });
     }
@@ -177,25 +177,25 @@ impl Collectors {
     /// this thread's heaps freed, and what was asked of other threads.
     pub(crate) fn collect(&self, pressure: Pressure, driver: &Driver) -> (usize, Asked) {
         let (mut asked, mut shared) = (Vec::new(), Vec::new());
-        for Anywhere { thread, thread_name, reach, .. } in self.all.lock().iter() {
+        for Entry { thread, thread_name, contact, .. } in self.all.lock().iter() {
             let elsewhere = *thread != thread::id();
-            let awaited = match reach {
-                Reach::Heap(remote) if elsewhere => {
+            let awaited = match contact {
+                Contact::Heap(remote) if elsewhere => {
                     Awaited::Heap(remote.clone(), remote.request(pressure.depth))
                 }
-                Reach::Hook(mailbox) | Reach::Polled(mailbox) if elsewhere => {
-                    Awaited::Foreign(Arc::clone(mailbox), mailbox.post(pressure))
+                Contact::Hook(pending) | Contact::Polled(pending) if elsewhere => {
+                    Awaited::Foreign(Arc::clone(pending), pending.post(pressure))
                 }
                 // This thread cannot poll until the allocation is over, so there is no use waiting.
-                Reach::Polled(mailbox) => {
-                    mailbox.post(pressure);
+                Contact::Polled(pending) => {
+                    pending.post(pressure);
                     continue;
                 }
-                Reach::Shared(hook) => {
+                Contact::Shared(hook) => {
                     shared.push(Arc::clone(hook));
                     continue;
                 }
-                Reach::Heap(_) | Reach::Hook(_) => continue,
+                Contact::Heap(_) | Contact::Hook(_) => continue,
             };
             asked.push((Arc::clone(thread_name), awaited));
         }
@@ -204,13 +204,13 @@ impl Collectors {
             run_hook(hook, pressure, driver);
         }
         self.for_each_here(|collector| {
-            if let Local::Hook(hook, _) = collector {
+            if let LocalCollector::Hook(hook, _) = collector {
                 run_hook(hook, pressure, driver);
             }
         });
         let mut objects = 0;
         self.for_each_here(|collector| {
-            if let Local::Heap(heap) = collector
+            if let LocalCollector::Heap(heap) = collector
                 && let Some(heap) = heap.upgrade()
             {
                 let full = pressure.depth == Depth::Full;
@@ -223,7 +223,7 @@ impl Collectors {
 
 enum Awaited {
     Heap(Remote, Request),
-    Foreign(Arc<Mailbox>, u64),
+    Foreign(Arc<PendingRequest>, u64),
 }
 
 #[derive(Default)]
@@ -234,7 +234,7 @@ impl Asked {
     pub(crate) fn silent(&self) -> Vec<String> {
         let silent = self.0.iter().filter(|(_, awaited)| match awaited {
             Awaited::Heap(remote, request) => !remote.answered(request),
-            Awaited::Foreign(mailbox, number) => !mailbox.has_answered(*number),
+            Awaited::Foreign(pending, number) => !pending.has_answered(*number),
         });
         silent.map(|(name, _)| name.to_string()).collect()
     }
@@ -264,7 +264,7 @@ struct Listed {
 impl Drop for Attached {
     /// A hook's own drop is user code, so it runs once the list is free.
     fn drop(&mut self) {
-        let _here = HERE.try_with(|list| {
+        let _here = LOCAL.try_with(|list| {
             let mut list = list.borrow_mut();
             let position =
                 list.iter().position(|here| here.attachment == self.listed.attachment)?;
@@ -283,9 +283,10 @@ impl Drop for Listed {
         let removed = position.map(|position| all.remove(position));
         self.collectors.any.store(!all.is_empty(), Relaxed);
         drop(all);
-        if let Some(Reach::Hook(mailbox) | Reach::Polled(mailbox)) = removed.map(|gone| gone.reach)
+        if let Some(Contact::Hook(pending) | Contact::Polled(pending)) =
+            removed.map(|gone| gone.contact)
         {
-            mailbox.close();
+            pending.close();
         }
     }
 }

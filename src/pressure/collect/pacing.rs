@@ -19,7 +19,7 @@ use gpugc_collector::Depth;
 
 use super::hooks::Pressure;
 use crate::log::event;
-use crate::pressure::{Climb, Ladder};
+use crate::pressure::{Attempt, Ladder};
 use crate::sync::sleep;
 use crate::thread;
 
@@ -76,13 +76,13 @@ impl Ladder {
             let budget = self.memory.pool().pages.limits.budget;
             self.look_every.store(SMALLEST_STEP.min(budget / 4) / LOOKS_PER_STEP, Relaxed);
             if self.collectors.any_deferred() {
-                self.collect_if_due(&mut Climb::new(bytes));
+                self.collect_if_due(&mut Attempt::new(bytes));
             }
         }
     }
 
     /// Rung 3. Returns whether it collected.
-    pub(crate) fn collect_if_due(&self, climb: &mut Climb) -> bool {
+    pub(crate) fn collect_if_due(&self, attempt: &mut Attempt) -> bool {
         if !self.collectors.any() {
             return false;
         }
@@ -103,38 +103,39 @@ impl Ladder {
         let full =
             pacer.survived > 2 * pacer.survived_full + smallest && !pacer.too_soon_for_full();
         drop(pacer);
-        self.collect(if full { Depth::Full } else { Depth::Young }, climb);
+        self.collect(if full { Depth::Full } else { Depth::Young }, attempt);
         true
     }
 
     /// Rung 5. Returns whether it may have freed anything.
-    pub(crate) fn collect_under_pressure(&self, depth: Depth, climb: &mut Climb) -> bool {
-        if climb.asked.is_some() || depth == Depth::Full && self.pacer.lock().too_soon_for_full() {
+    pub(crate) fn collect_under_pressure(&self, depth: Depth, attempt: &mut Attempt) -> bool {
+        if attempt.asked.is_some() || depth == Depth::Full && self.pacer.lock().too_soon_for_full()
+        {
             return false;
         }
-        self.resources.reap_finished() | (self.collect(depth, climb).bytes > 0)
+        self.resources.reap_finished() | (self.collect(depth, attempt).bytes > 0)
     }
 
     /// Collects this thread's heaps, and asks the others to do the same.
-    pub(crate) fn collect(&self, depth: Depth, climb: &mut Climb) -> Yield {
+    pub(crate) fn collect(&self, depth: Depth, attempt: &mut Attempt) -> Yield {
         if depth == Depth::Full {
-            climb.asked = Some(Default::default());
+            attempt.asked = Some(Default::default());
         }
         if !self.collectors.any() {
             return Yield::default();
         }
         let (start, before) = (Instant::now(), self.gauge());
-        let pressure = Pressure { bytes: climb.report.requested, depth };
+        let pressure = Pressure { bytes: attempt.report.requested, depth };
         let (objects, asked) = self.collectors.collect(pressure, self.memory.driver());
         if depth == Depth::Full {
             for _ in
-                (0..GRACE_NAPS).take_while(|_| !self.policy.stress && !asked.silent().is_empty())
+                (0..GRACE_NAPS).take_while(|_| !self.settings.stress && !asked.silent().is_empty())
             {
                 // Another thread may be waiting for this one in just the same way.
                 self.collectors.answer(self.memory.driver());
                 sleep(GRACE / GRACE_NAPS);
             }
-            climb.asked = Some(asked);
+            attempt.asked = Some(asked);
         }
         self.resources.reap_finished();
         let Gauge { held: survived, live, allocated, .. } = self.gauge();
@@ -144,7 +145,7 @@ impl Ladder {
             Depth::Young => event!(DEBUG, "gc/young", objects = objects, bytes = bytes),
             Depth::Full => event!(DEBUG, "gc/full", objects = objects, bytes = bytes),
         }
-        climb.report.collected += bytes;
+        attempt.report.collected += bytes;
         Yield { objects, bytes, array_bytes: before.live.saturating_sub(live) }
     }
 

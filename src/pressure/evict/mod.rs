@@ -12,7 +12,7 @@ use std::mem;
 use super::Ladder;
 use super::census::with_holder;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{Holder, HostCopy, Memory, Pool};
+use crate::memory::{DeviceState, Holder, HostCopy, Pool};
 use crate::space::Owner;
 
 /// Evicting just enough would have compaction gather every free byte, moving nearly all the rest.
@@ -24,7 +24,7 @@ const SURPLUS_DIVISOR: usize = 64;
 pub(crate) struct Victims(BinaryHeap<Reverse<(u64, Owner)>>);
 
 impl Victims {
-    fn add(&mut self, memory: &Memory, owners: impl IntoIterator<Item = Owner>) {
+    fn add(&mut self, memory: &DeviceState, owners: impl IntoIterator<Item = Owner>) {
         let entry = |owner| Some(Reverse((memory.table.get(owner)?.recency(), owner)));
         self.0.extend(owners.into_iter().filter_map(entry));
     }
@@ -85,8 +85,8 @@ impl Ladder {
         let memory = &*self.memory;
         let mut victims = self.victims.lock();
         if !mem::replace(&mut eviction.begun, true) {
-            match pool.newcomers.take() {
-                Some(newcomers) => victims.add(memory, newcomers),
+            match pool.newly_resident.take() {
+                Some(newly_resident) => victims.add(memory, newly_resident),
                 None => victims.0.clear(),
             }
         }
@@ -97,13 +97,13 @@ impl Ladder {
                 }
                 return Ok(None);
             };
-            let Some(storage) = memory.table.get(owner) else { continue };
-            let mut state = storage.lock();
-            if storage.handles() == 0 || state.block.is_none() {
+            let Some(header) = memory.table.get(owner) else { continue };
+            let mut state = header.lock();
+            if header.handles() == 0 || state.block.is_none() {
                 continue;
             }
-            if storage.recency() != recency && !eviction.rebuilt {
-                victims.0.push(Reverse((storage.recency(), owner)));
+            if header.recency() != recency && !eviction.rebuilt {
+                victims.0.push(Reverse((header.recency(), owner)));
                 continue;
             }
             match state.evict(memory) {
@@ -112,15 +112,15 @@ impl Ladder {
                     return Ok(Some((len, pool.pages.space.release(fenced, &memory.order))));
                 }
                 // A guard will soon end, but a pin may be there at every eviction.
-                Ok(None) if state.claims.iter().all(|c| matches!(c.holder, Holder::Guard(_))) => {
-                    pool.newcomers.add(owner);
+                Ok(None) if state.borrows.iter().all(|c| matches!(c.holder, Holder::Guard(_))) => {
+                    pool.newly_resident.add(owner);
                 }
                 Ok(None) => {}
                 // Arrays that need no copy, or that no capturing stream has written, can still go.
                 Err(error @ (Error::OutOfHostMemory { .. } | Error::Capture(_))) => {
                     report.eviction_stopped.get_or_insert_with(|| error.to_string());
                     eviction.passed_over.push(owner);
-                    pool.newcomers.add(owner);
+                    pool.newly_resident.add(owner);
                 }
                 Err(error) => return Err(error),
             }
@@ -132,7 +132,7 @@ impl Ladder {
         let memory = &*self.memory;
         if !mem::replace(&mut eviction.rebuilt, true) {
             victims.add(memory, pool.pages.space.occupants().map(|occupant| occupant.owner));
-            pool.newcomers.restart(victims.0.len());
+            pool.newly_resident.restart(victims.0.len());
             return true;
         }
         if eviction.passed_over.is_empty() || mem::replace(&mut eviction.dropped_clean_copies, true)

@@ -70,7 +70,7 @@ impl Streams {
         paused: bool,
     ) -> Checked<bool> {
         match self.events.get_mut(&event) {
-            Some(Event::At(point)) => point.poll(&mut self.lanes, &mut self.queue, paused),
+            Some(Event::At(point)) => point.poll(&mut self.components, &mut self.queue, paused),
             Some(Event::Unrecorded) => Ok(true),
             Some(Event::Captured(_)) => {
                 violation!("event {:#x} was recorded inside a capture", event.0)

@@ -14,7 +14,7 @@ use std::{fmt, mem};
 use rustc_hash::FxHashMap;
 
 use self::events::Event;
-use super::clock::{Clock, Lanes};
+use super::clock::{Clock, Components};
 use super::queue::{JobId, Queue};
 use super::work::Work;
 use super::{Checked, Usage, violation};
@@ -61,7 +61,7 @@ pub(super) struct Point {
 }
 
 pub(super) struct Streams {
-    pub(super) lanes: Lanes,
+    pub(super) components: Components,
     pub(super) queue: Queue,
     points: FxHashMap<StreamId, Point>,
     captures: FxHashMap<StreamId, (RawGraph, Vec<Work>)>,
@@ -77,7 +77,7 @@ pub(super) struct Streams {
 impl Streams {
     pub(super) fn new(seed: u64, ordinal: usize) -> Self {
         Self {
-            lanes: Lanes::default(),
+            components: Components::default(),
             queue: Queue::new(seed.wrapping_add((ordinal as u64) << 32)),
             points: FxHashMap::default(),
             captures: FxHashMap::default(),
@@ -116,14 +116,14 @@ impl Streams {
     }
 
     /// Where a stream is now. The default streams come into being here.
-    pub(super) fn point(&mut self, id: StreamId) -> (&mut Point, &mut Lanes, &mut Queue) {
-        let start = || Point { clock: self.lanes.open(), job: JobId::default() };
-        (self.points.entry(id).or_insert_with(start), &mut self.lanes, &mut self.queue)
+    pub(super) fn point(&mut self, id: StreamId) -> (&mut Point, &mut Components, &mut Queue) {
+        let start = || Point { clock: self.components.open(), job: JobId::default() };
+        (self.points.entry(id).or_insert_with(start), &mut self.components, &mut self.queue)
     }
 
     fn follow(&mut self, id: StreamId, other: &Point) {
-        let (point, lanes, queue) = self.point(id);
-        point.clock.join(&other.clock, lanes);
+        let (point, components, queue) = self.point(id);
+        point.clock.join(&other.clock, components);
         point.job = queue.join(point.job, other.job);
     }
 
@@ -155,9 +155,9 @@ impl Streams {
     pub(super) fn sweep(&mut self) -> usize {
         self.points.retain(|id, point| {
             let StreamId::Thread(thread) = id else { return true };
-            let settled = self.queue.has_run(point.job) && self.lanes.knows_all(&point.clock);
+            let settled = self.queue.has_run(point.job) && self.components.knows_all(&point.clock);
             if settled {
-                self.lanes.close(&point.clock);
+                self.components.close(&point.clock);
                 self.busy_threads.remove(thread);
             }
             !settled
@@ -182,7 +182,7 @@ impl Streams {
         }
         self.captures.remove(&id);
         if let Some(point) = self.points.remove(&id) {
-            self.lanes.close(&point.clock);
+            self.components.close(&point.clock);
         }
         self.spare_handles.push(stream);
         Ok(())
@@ -190,13 +190,18 @@ impl Streams {
 }
 
 impl Point {
-    fn poll(&mut self, lanes: &mut Lanes, queue: &mut Queue, paused: bool) -> Checked<bool> {
+    fn poll(
+        &mut self,
+        components: &mut Components,
+        queue: &mut Queue,
+        paused: bool,
+    ) -> Checked<bool> {
         if !paused {
             queue.progress()?;
         }
         let reached = queue.has_run(self.job);
         if reached {
-            lanes.learn(&mut self.clock);
+            components.learn(&mut self.clock);
         }
         Ok(reached)
     }

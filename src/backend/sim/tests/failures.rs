@@ -29,7 +29,7 @@ fn every_kind_of_call_can_fail_once_without_effect() {
         call!(r.free_memory());
         let base = call!(r.reserve(PAGE)).unwrap();
         assert!(call!(r.map(base, PAGE)));
-        let (slab, pinned) = (call!(r.allocate(LEN)), call!(r.allocate_pinned(LEN)));
+        let (slab, pinned) = (call!(r.allocate(LEN)), call!(r.allocate_page_locked(LEN)));
         let (stream, event) = (call!(r.create_stream()), call!(r.create_event()));
         let graph = call!(r.graph(stream, || Ok(())));
         call!(r.replay(graph, stream));
@@ -45,7 +45,7 @@ fn every_kind_of_call_can_fail_once_without_effect() {
         call!(r.destroy_graph(graph));
         call!(r.destroy_event(event));
         call!(r.destroy_stream(stream));
-        call!(r.free_pinned(pinned.unwrap(), LEN));
+        call!(r.free_page_locked(pinned.unwrap(), LEN));
         call!(r.free(slab.unwrap(), LEN));
         call!(r.unmap(base, PAGE));
         call!(r.unreserve(base, PAGE));
@@ -62,8 +62,8 @@ fn plans_count_only_their_own_kind() -> Result<()> {
     sim.refuse_nth(Call::Any, 2);
     let calls = sim.calls(Call::Any);
     assert!(r.create_event().is_ok() && r.allocate(LEN)?.is_some());
-    assert!(r.create_event().is_err() && r.allocate_pinned(LEN)?.is_none());
-    assert!(r.create_event().is_ok() && r.allocate_pinned(LEN)?.is_some());
+    assert!(r.create_event().is_err() && r.allocate_page_locked(LEN)?.is_none());
+    assert!(r.create_event().is_ok() && r.allocate_page_locked(LEN)?.is_some());
     assert_eq!((sim.calls(Call::CreateEvent), sim.calls(Call::Any) - calls), (3, 6));
 
     sim.refuse_nth(Call::Map, 1);
@@ -93,7 +93,7 @@ fn after_a_fault_nothing_runs_and_everything_goes_back() -> Result<()> {
     r.unmap(base, PAGE)?;
     r.unreserve(base, 2 * PAGE)?;
     r.free(r.slab, PAGE)?;
-    r.free_pinned(r.pinned, PAGE)?;
+    r.free_page_locked(r.pinned, PAGE)?;
     r.destroy_graph(graph)?;
     r.destroy_event(event)?;
     r.destroy_stream(r.a)?;
@@ -105,10 +105,12 @@ fn after_a_fault_nothing_runs_and_everything_goes_back() -> Result<()> {
 #[test]
 fn a_kernels_panic_is_a_fault_when_it_runs() -> Result<()> {
     let r = Rig::new();
-    r.kernel(r.a, &[], &[], |_, _| panic!("lane {} is lost", 7))?;
+    r.kernel(r.a, &[], &[], |_, _| panic!("component {} is lost", 7))?;
     r.fill(r.slab, LEN, 1, r.a)?;
     r.drain(r.b)?;
-    assert!(matches!(r.drain(r.a), Err(Error::Fault(cause)) if cause.contains("lane 7 is lost")));
+    assert!(
+        matches!(r.drain(r.a), Err(Error::Fault(cause)) if cause.contains("component 7 is lost"))
+    );
     assert!(matches!(r.create_event(), Err(Error::Fault(_))));
     assert_eq!(r.peek(r.slab), 0);
     r.free(r.slab, PAGE)?;

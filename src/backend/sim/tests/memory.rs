@@ -32,7 +32,7 @@ fn freed_memory_and_overruns_are_reported() {
         r.read(r.slab, LEN, r.a)
     });
     twins("freed", |r, right| {
-        when(!right, || r.free_pinned(r.pinned, PAGE))?;
+        when(!right, || r.free_page_locked(r.pinned, PAGE))?;
         r.host_access(r.pinned, LEN, false)
     });
     twins("unmapped", |r, right| r.write(r.slab + 1, PAGE - usize::from(right), r.a));
@@ -64,7 +64,7 @@ fn memory_goes_back_only_after_its_work_is_known_to_be_over() {
     twins(in_flight, |r, right| {
         r.transfer(Direction::Up, r.slab, r.pinned, LEN, r.a)?;
         when(right, || r.drain(r.a))?;
-        r.free_pinned(r.pinned, PAGE)
+        r.free_page_locked(r.pinned, PAGE)
     });
 }
 
@@ -72,7 +72,7 @@ fn memory_goes_back_only_after_its_work_is_known_to_be_over() {
 fn memory_goes_back_exactly_as_it_came() {
     let half = |right| if right { 1 } else { 2 };
     twins("exactly", |r, right| r.free(r.slab, PAGE / half(right)));
-    twins("exactly", |r, right| r.free_pinned(if right { r.pinned } else { r.slab }, PAGE));
+    twins("exactly", |r, right| r.free_page_locked(if right { r.pinned } else { r.slab }, PAGE));
     twins("exactly", |r, right| r.unreserve(pages(r, 0)?, 4 * PAGE / half(right)));
     twins("exactly", |r, right| r.unmap(pages(r, 2)?, PAGE * half(right)));
     twins("exactly", |r, right| (0..half(right)).try_for_each(|_| r.free(r.slab, PAGE)));
@@ -97,7 +97,7 @@ fn sizes_are_not_zero() {
     let calls: [fn(&Rig, usize) -> Result<()>; 6] = [
         |r, len| r.reserve(len).map(drop),
         |r, len| r.allocate(len).map(drop),
-        |r, len| r.allocate_pinned(len).map(drop),
+        |r, len| r.allocate_page_locked(len).map(drop),
         |r, len| r.map(pages(r, 0)?, len).map(drop),
         |r, len| r.write(r.slab, len, r.a),
         |r, len| r.transfer(Direction::Up, r.slab, r.pinned, len, r.a),
@@ -138,7 +138,7 @@ fn absurd_sizes_are_refused() -> Result<()> {
         let r = Rig::with(Simulator::builder().backed(backed).memory(usize::MAX));
         assert_eq!(r.reserve(usize::MAX - PAGE + 1)?, None);
         assert_eq!(r.allocate(usize::MAX - PAGE)?, None);
-        assert_eq!(r.allocate_pinned(usize::MAX)?, None);
+        assert_eq!(r.allocate_page_locked(usize::MAX)?, None);
     }
     Ok(())
 }

@@ -63,7 +63,7 @@ impl Rig {
             a: device.create_stream().unwrap(),
             b: device.create_stream().unwrap(),
             slab: device.allocate(PAGE).unwrap().unwrap(),
-            pinned: device.allocate_pinned(PAGE).unwrap().unwrap(),
+            pinned: device.allocate_page_locked(PAGE).unwrap().unwrap(),
             device,
         }
     }
@@ -147,7 +147,7 @@ safe_wrappers! {
     fn unmap(at: Address, len: usize) -> () = unmap(at, len);
     fn unreserve(at: Address, len: usize) -> () = unreserve(at, len);
     fn free(at: Address, len: usize) -> () = free(at, len);
-    fn free_pinned(at: Address, len: usize) -> () = free_pinned(at, len);
+    fn free_page_locked(at: Address, len: usize) -> () = free_pinned(at, len);
 }
 
 /// Runs a scenario done right and done wrong, backed and unbacked, under several seeds.

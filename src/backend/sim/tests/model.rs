@@ -91,7 +91,7 @@ fn compare(seed: u64, steps: Vec<Step>, patience: usize) -> Result<()> {
             }
             Step::Sweep => {
                 let gpu = &mut r.simulator().lock().gpus[0];
-                gpu.shadow.sweep(&mut gpu.streams.lanes);
+                gpu.shadow.sweep(&mut gpu.streams.components);
             }
         }
     }

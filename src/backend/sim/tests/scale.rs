@@ -8,10 +8,10 @@ fn rig() -> Rig {
 }
 
 #[track_caller]
-fn assert_at_most(r: &Rig, lanes: usize, shadow: usize) {
+fn assert_at_most(r: &Rig, components: usize, shadow: usize) {
     let gpu = &r.simulator().lock().gpus[0];
-    let sizes = (gpu.streams.lanes.count(), gpu.shadow.size(), gpu.streams.queue.size());
-    assert!(sizes.0 <= lanes && sizes.1 <= shadow && sizes.2 <= 4 * CAPACITY, "{sizes:?}");
+    let sizes = (gpu.streams.components.count(), gpu.shadow.size(), gpu.streams.queue.size());
+    assert!(sizes.0 <= components && sizes.1 <= shadow && sizes.2 <= 4 * CAPACITY, "{sizes:?}");
 }
 
 /// Short-lived streams hand one block on, each to the next.
@@ -28,7 +28,7 @@ fn chain(r: &Rig, streams: usize) -> Result<()> {
 }
 
 #[test]
-fn a_chain_of_short_lived_streams_reuses_its_lanes() -> Result<()> {
+fn a_chain_of_short_lived_streams_reuses_its_components() -> Result<()> {
     let r = rig();
     chain(&r, 100_000)?;
     assert_at_most(&r, 100, 10);

@@ -1,0 +1,60 @@
+//! Short paths for the usual guard, death and nursery miss: one stream, and nothing else going on.
+//!
+//! Each does what the general path would, or else changes nothing that matters and says so. Their
+//! time is that of their instructions, so what they have checked of an array is remembered, as
+//! [`FastPathState`], until any other code takes its lock.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+use super::state::StreamState;
+use crate::memory::{ArrayHeader, BorrowRecord, FastPathState, Holder, is_idle_and_ready};
+use crate::thread;
+
+/// Makes a guard's claim in the first place, and returns the range's address.
+#[inline]
+pub(crate) fn begin_borrow(
+    header: &ArrayHeader,
+    range: Range<usize>,
+    writes: bool,
+    stream: &StreamState,
+) -> Option<NonZeroUsize> {
+    let (memory, thread) = (&header.memory, thread::known_id());
+    if thread == 0
+        || !stream.serves(memory)
+        || stream.is_adopted()
+        || memory.admission.is_contended()
+    {
+        return None;
+    }
+    let mut state = header.try_lock_fast()?;
+    if range.is_empty() || !stream.is_free_of_captures() || writes && state.host.is_some() {
+        return None;
+    }
+    if !is_idle_and_ready(&mut state, stream.id()) {
+        return None;
+    }
+    let address = NonZeroUsize::new(state.block.as_ref()?.address + range.start)?;
+    let (holder, ordered_at) = (Holder::Guard(thread), Some(state.usage.stamps));
+    state.add_borrow(BorrowRecord { range, writes, holder, stream: stream.name, ordered_at });
+    Some(address)
+}
+
+/// Ends the caller's claim, and returns whether it did.
+#[inline]
+pub(crate) fn end_borrow(header: &ArrayHeader) -> bool {
+    let memory = &*header.memory;
+    if memory.driver().forked() {
+        return false;
+    }
+    // An array that is still plain has a handle: its last would have taken the lock.
+    let Some(mut state) = header.try_lock_fast() else { return false };
+    if state.fast_path == FastPathState::UNCHECKED {
+        return false;
+    }
+    let Some(stamp) = memory.order.stamp_fast(state.fast_path.0) else { return false };
+    let writes = state.borrows.remove_sole();
+    state.usage.add_in_order(stamp, writes);
+    header.touch();
+    true
+}
