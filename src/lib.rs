@@ -39,6 +39,7 @@ mod order;
 mod pressure;
 mod resource;
 mod runtime;
+mod shim;
 mod size;
 mod space;
 mod stream;

@@ -3,10 +3,11 @@
 //! A subscriber is user code: it may call back in, or wait for a lock of its own such as Python's.
 
 use std::cell::{Cell, RefCell};
+use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::sync::thread_local;
+use crate::shim::thread_local;
 
 /// Set in the count of locks while events are waiting.
 const WAITING: u32 = 1 << 31;
@@ -28,7 +29,7 @@ macro_rules! event {
 pub(crate) use event;
 
 /// Logs an error that there is no caller to return to.
-pub(crate) fn cleanup_error(error: &crate::Error) {
+pub(crate) fn cleanup_error(error: &impl fmt::Display) {
     event!(WARN, "cleanup/error", error = error.to_string());
 }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use crossbeam_epoch::{self as epoch, Atomic, Guard, Owned, Shared};
 
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 const FIRST_CAPACITY: usize = 64;
 
@@ -31,7 +31,7 @@ struct Writer {
 
 impl<T: Send + Sync + 'static> Table<T> {
     pub(crate) fn new() -> Self {
-        Self { directory: Atomic::new(Box::default()), writer: Mutex::default() }
+        Self { directory: Atomic::new(Box::default()), writer: Mutex::with_default(Rank::Table) }
     }
 
     /// Enters the value that `make` builds from its index and its first generation. The value

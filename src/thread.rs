@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::sync::thread_local;
+use crate::shim::thread_local;
 
 /// Never zero, and never given to a second thread.
 pub(crate) type ThreadId = u64;

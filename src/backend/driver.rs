@@ -101,6 +101,7 @@ impl Driver {
 
     /// Runs user code that has no caller to panic into, and counts a panic as an error in cleanup.
     pub(crate) fn contain(&self, what: &'static str, code: impl FnOnce()) {
+        crate::sync::assert_no_lock_is_held();
         if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
             self.in_cleanup::<()>(Err(Error::Driver { call: what, cause: "it panicked".into() }));
             // Even dropping what it panicked with may panic.

@@ -1,30 +1,43 @@
-//! Takes threads one at a time while they compete for memory.
+//! The admission queue, which lets threads compete for scarce memory one at a time.
 //!
 //! Without it, threads that each hold one guard and want a second can fill the budget and wait for
-//! one another, and a thread that needs much can be starved by those that take guards again and
-//! again. A turn lasts until its first guard ends, but is only a lease: a slow holder delays the
-//! others by a bounded time, and nothing's safety depends on it. A lease is extended while the
-//! runtime itself is busy, as when it pins host memory, since its holder is then not to blame.
+//! one another, and a thread that needs much can be starved by threads that keep taking guards.
+//!
+//! It is a ticket queue. A thread's turn lasts until the first guard of its call ends, but only as
+//! a lease: once that expires the next thread is admitted, so a slow holder delays the others by a
+//! bounded time. Memory safety never depends on the queue. A lease is extended while the runtime
+//! itself is the slow one, as when it page-locks host memory.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-
 use crate::backend::Process;
+use crate::shim::{AtomicBool, Condvar, ParkingGuard, ParkingMutex, now};
+use crate::sync::{Rank, Ranked};
 use crate::thread::ThreadHold;
 
+/// Long enough to make room and queue a kernel, and short enough that a stuck holder is not
+/// noticed.
 const LEASE: Duration = Duration::from_millis(50);
-const MOST_EXTENSIONS: u32 = 20;
+/// Together these allow a second, which is how long page-locking two GiB takes.
+const MOST_LEASE_EXTENSIONS: u32 = 20;
 
 pub(crate) struct AdmissionQueue {
-    /// Someone has lately waited for other threads' guards, so even resident arrays queue.
+    /// A thread has lately waited for other threads' guards, so guards on resident arrays queue
+    /// too.
     contended: AtomicBool,
     process: Process,
-    queue: Box<(Mutex<Queue>, Condvar)>,
+    /// Boxed, to keep it off the cache lines that the fast path reads.
+    waiting: Box<Waiting>,
 }
 
-struct Queue {
+struct Waiting {
+    tickets: ParkingMutex<Tickets>,
+    rank: Ranked,
+    next_turn: Condvar,
+}
+
+struct Tickets {
     next: u64,
     serving: u64,
     lease_ends: Instant,
@@ -34,10 +47,16 @@ struct Queue {
 
 impl AdmissionQueue {
     pub(crate) fn new() -> Self {
-        let now = Instant::now();
-        let queue = Queue { next: 0, serving: 0, lease_ends: now, extensions: 0, last_wait: now };
-        let queue = Box::new((Mutex::new(queue), Condvar::new()));
-        Self { contended: AtomicBool::new(false), process: Process::current(), queue }
+        let tickets =
+            Tickets { next: 0, serving: 0, lease_ends: now(), extensions: 0, last_wait: now() };
+        let (tickets, rank) = (ParkingMutex::new(tickets), Ranked::new(Rank::Admission));
+        let waiting = Box::new(Waiting { tickets, rank, next_turn: Condvar::new() });
+        Self { contended: AtomicBool::new(false), process: Process::current(), waiting }
+    }
+
+    fn with_tickets<R>(&self, work: impl FnOnce(&mut ParkingGuard<Tickets>) -> R) -> R {
+        let _held = self.waiting.rank.enter();
+        work(&mut self.waiting.tickets.lock())
     }
 
     #[inline]
@@ -45,66 +64,68 @@ impl AdmissionQueue {
         self.contended.load(Relaxed)
     }
 
+    /// Notes that a thread is waiting for other threads' guards to end.
     pub(crate) fn note_wait(&self) {
-        self.queue.0.lock().last_wait = Instant::now();
+        self.with_tickets(|tickets| tickets.last_wait = now());
         self.contended.store(true, Relaxed);
     }
 
-    /// Always gives a turn, except under loom, which cannot model time.
-    pub(crate) fn enter(&self, runtime_is_busy: impl Fn() -> bool) -> Option<Turn<'_>> {
-        if cfg!(gpugc_loom) {
-            return None;
-        }
-        let mut queue = self.queue.0.lock();
-        let ticket = queue.next;
-        queue.next += 1;
-        while queue.serving < ticket {
-            let lease_ends = queue.lease_ends;
-            if Instant::now() < lease_ends {
-                self.queue.1.wait_until(&mut queue, lease_ends);
-            } else if queue.extensions < MOST_EXTENSIONS && runtime_is_busy() {
-                queue.extensions += 1;
-                queue.lease_ends = Instant::now() + LEASE;
-            } else {
-                self.serve_next(&mut queue);
+    /// Waits for this thread's turn.
+    pub(crate) fn enter(&self, runtime_is_busy: impl Fn() -> bool) -> Turn<'_> {
+        self.with_tickets(|tickets| {
+            let ticket = tickets.next;
+            tickets.next += 1;
+            while tickets.serving < ticket {
+                let lease_ends = tickets.lease_ends;
+                if now() < lease_ends {
+                    self.waiting.next_turn.wait_until(tickets, lease_ends);
+                } else if tickets.extensions < MOST_LEASE_EXTENSIONS && runtime_is_busy() {
+                    tickets.extensions += 1;
+                    tickets.lease_ends = now() + LEASE;
+                } else {
+                    self.serve_next(tickets);
+                }
             }
-        }
-        queue.lease_ends = Instant::now() + LEASE;
-        if self.is_contended() && queue.last_wait.elapsed() > 2 * LEASE {
-            self.contended.store(false, Relaxed);
-        }
-        Some(Turn { admission: self, ticket, _hold: ThreadHold::new() })
+            tickets.lease_ends = now() + LEASE;
+            if self.is_contended() && now() - tickets.last_wait > 2 * LEASE {
+                self.contended.store(false, Relaxed);
+            }
+            Turn { queue: self, ticket, _hold: ThreadHold::new() }
+        })
     }
 
-    fn serve_next(&self, queue: &mut Queue) {
-        (queue.serving, queue.extensions) = (queue.serving + 1, 0);
-        queue.lease_ends = Instant::now() + LEASE;
-        self.queue.1.notify_all();
+    fn serve_next(&self, tickets: &mut Tickets) {
+        (tickets.serving, tickets.extensions) = (tickets.serving + 1, 0);
+        tickets.lease_ends = now() + LEASE;
+        self.waiting.next_turn.notify_all();
     }
 }
 
+/// One thread's admission. Dropping it admits the next, unless the lease has already expired.
 pub(crate) struct Turn<'m> {
-    admission: &'m AdmissionQueue,
+    queue: &'m AdmissionQueue,
     ticket: u64,
     _hold: ThreadHold,
 }
 
 impl Turn<'_> {
     pub(crate) fn renew(&self) {
-        let mut queue = self.admission.queue.0.lock();
-        if queue.serving == self.ticket {
-            queue.lease_ends = Instant::now() + LEASE;
-        }
+        self.unless_expired(|tickets| tickets.lease_ends = now() + LEASE);
+    }
+
+    fn unless_expired(&self, work: impl FnOnce(&mut Tickets)) {
+        self.queue.with_tickets(|tickets| {
+            if tickets.serving == self.ticket {
+                work(tickets);
+            }
+        });
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        if self.admission.process.is_current() {
-            let mut queue = self.admission.queue.0.lock();
-            if queue.serving == self.ticket {
-                self.admission.serve_next(&mut queue);
-            }
+        if self.queue.process.is_current() {
+            self.unless_expired(|tickets| self.queue.serve_next(tickets));
         }
     }
 }
@@ -117,12 +138,36 @@ mod tests {
 
     #[test]
     fn a_lease_lasts_while_the_runtime_is_busy_but_not_for_ever() {
-        let admission = AdmissionQueue::new();
-        let mut turns = vec![admission.enter(|| false)];
-        for (busy_for, expected) in [(2, 3), (u32::MAX, MOST_EXTENSIONS)] {
+        let queue = AdmissionQueue::new();
+        let mut turns = vec![queue.enter(|| false)];
+        for (busy_for, expected) in [(2, 3), (u32::MAX, MOST_LEASE_EXTENSIONS)] {
             let looks = Cell::new(0);
-            turns.push(admission.enter(|| looks.replace(looks.get() + 1) < busy_for));
+            turns.push(queue.enter(|| looks.replace(looks.get() + 1) < busy_for));
             assert_eq!(looks.get(), expected);
         }
+    }
+}
+
+#[cfg(all(test, gpugc_loom))]
+mod loom_models {
+    use std::sync::Arc;
+
+    use super::*;
+
+    /// No lease expires under loom, so a lost wake-up shows as a deadlock.
+    #[test]
+    fn threads_are_admitted_one_at_a_time_in_the_order_of_their_tickets() {
+        loom::model(|| {
+            let shared = Arc::new((AdmissionQueue::new(), crate::shim::AtomicU64::new(0)));
+            let take_a_turn = |(queue, ended): &(AdmissionQueue, crate::shim::AtomicU64)| {
+                let turn = queue.enter(|| false);
+                assert_eq!(ended.load(Relaxed), turn.ticket);
+                ended.store(turn.ticket + 1, Relaxed);
+            };
+            let others = [(); 2].map(|()| Arc::clone(&shared));
+            let others = others.map(|shared| loom::thread::spawn(move || take_a_turn(&shared)));
+            take_a_turn(&shared);
+            others.into_iter().for_each(|other| other.join().unwrap());
+        });
     }
 }

@@ -20,8 +20,9 @@ use super::{DeadBlock, DeviceState};
 use crate::backend::os;
 use crate::log::event;
 use crate::order::{Stamp, StreamId};
+use crate::shim::{AtomicU64, AtomicUsize};
 use crate::space::{Block, Owner, SpanId};
-use crate::sync::{AtomicU64, AtomicUsize, Mutex, MutexGuard, SilentGuard};
+use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 
 pub(crate) type Source = &'static Location<'static>;
 
@@ -51,7 +52,7 @@ impl ArrayHeader {
             handles: AtomicUsize::new(0),
             recency: AtomicU64::new(0),
             source: AtomicPtr::default(),
-            state: Mutex::new(ArrayState::new(generation, memory.own_streams.moves)),
+            state: Mutex::new(Rank::Array, ArrayState::new(generation, memory.own_streams.moves)),
         })
     }
 
@@ -166,7 +167,7 @@ impl ArrayHeader {
 impl Drop for ArrayHeader {
     fn drop(&mut self) {
         if !self.memory.driver().forked() {
-            let next_generation = self.lock().generation + 1;
+            let next_generation = self.state.get_mut().generation + 1;
             self.memory.table.remove(self.index, next_generation);
         }
     }

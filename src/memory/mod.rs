@@ -32,8 +32,9 @@ use crate::error::Result;
 use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
+use crate::shim::AtomicU64;
 use crate::space::{Fenced, HostPool, Limits, Pages, SpanId};
-use crate::sync::{AtomicU64, Mutex, MutexGuard, SilentGuard};
+use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
 use crate::thread;
 use crate::trace::AllocationLog;
@@ -125,7 +126,7 @@ impl DeviceState {
             traffic: Traffic::default(),
             on_load: OnceLock::new(),
             log: log.map(Box::new),
-            pool: Mutex::new(Pool::new(Pages::new(limits))),
+            pool: Mutex::new(Rank::Pool, Pool::new(Pages::new(limits))),
         }))
     }
 

@@ -43,7 +43,7 @@ impl<'m> WaitState<'m> {
     /// Waits for a turn, unless this thread holds something that those ahead may be waiting for.
     pub(crate) fn queue(&mut self) {
         if !ThreadHold::any() {
-            self.turn = self.memory.admission.enter(|| self.memory.is_busy());
+            self.turn = Some(self.memory.admission.enter(|| self.memory.is_busy()));
         }
     }
 }

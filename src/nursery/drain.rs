@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Nurseries;
 use crate::order::{Stamp, StreamId};
-use crate::sync::AtomicBool;
+use crate::shim::AtomicBool;
 
 impl<D, S> Nurseries<D, S> {
     /// Sends a block towards the free space.

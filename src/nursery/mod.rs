@@ -16,7 +16,8 @@ use self::lru::Lru;
 use self::remote_free::RemoteFrees;
 use crate::error::Result;
 use crate::order::{PerStream, Stamp, StreamId};
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Mutex, SilentGuard};
+use crate::shim::{AtomicBool, AtomicU64, AtomicUsize};
+use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::thread;
 
 /// Bounds the time that draining one nursery takes.
@@ -94,9 +95,12 @@ pub(crate) struct Totals {
 
 impl<D, S> Nurseries<D, S> {
     pub(crate) fn new(limit: usize) -> Self {
-        let deferred = Mutex::new(Some(Vec::new()));
-        let shared =
-            Shared { listed: Mutex::default(), deferred, has_deferred: AtomicBool::new(false) };
+        let deferred = Mutex::new(Rank::DeferredFrees, Some(Vec::new()));
+        let shared = Shared {
+            listed: Mutex::with_default(Rank::ListedNurseries),
+            deferred,
+            has_deferred: AtomicBool::new(false),
+        };
         let bypassed = AtomicBool::new(false);
         let shed_above = AtomicUsize::new(usize::MAX);
         Self { by_stream: PerStream::new(), limit, shed_above, bypassed, shared: Padded(shared) }
@@ -125,8 +129,8 @@ impl<D, S> Nurseries<D, S> {
                 remote_batch: Vec::new(),
             };
             self.by_stream.push(Slot {
-                nursery: Padded(Mutex::new(nursery)),
-                remote_frees: Padded(Mutex::new(RemoteFrees::closed())),
+                nursery: Padded(Mutex::new(Rank::Nursery, nursery)),
+                remote_frees: Padded(Mutex::new(Rank::RemoteFrees, RemoteFrees::closed())),
                 owner_thread: AtomicU64::new(0),
             });
         }

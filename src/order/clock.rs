@@ -16,7 +16,8 @@ use super::LAST_TRIES;
 use super::stamp::StreamId;
 use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
 use crate::error::{Error, Result};
-use crate::sync::{AtomicU64, AtomicUsize, Mutex};
+use crate::shim::{AtomicU64, AtomicUsize};
+use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
 
 /// A stamp older than all of these waits for the oldest, which costs only overlap.
@@ -99,8 +100,8 @@ impl Clock {
             now: AtomicU64::new(1),
             done: AtomicU64::new(if always_done { u64::MAX } else { 0 }),
             stream: AtomicUsize::new(0),
-            events: Mutex::default(),
-            awaited: Mutex::default(),
+            events: Mutex::with_default(Rank::Events),
+            awaited: Mutex::with_default(Rank::Awaited),
         }
     }
 

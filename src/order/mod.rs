@@ -21,7 +21,7 @@ pub(crate) use self::stamp::{Fences, Stamp, StreamId};
 pub(crate) use self::stream_ref::StreamRef;
 use crate::backend::{Driver, RawGraph, RawStream};
 use crate::error::{Error, Result};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 /// Past this many closed lanes, a new stream takes one even if it has to wait behind its work.
 const BUSY_IDS_KEPT: usize = 32;
@@ -37,7 +37,7 @@ pub(crate) struct Order {
 
 impl Order {
     pub(crate) fn new(driver: Driver) -> Self {
-        Self { driver, clocks: PerStream::new(), closed: Mutex::default() }
+        Self { driver, clocks: PerStream::new(), closed: Mutex::with_default(Rank::ClosedStreams) }
     }
 
     /// Makes a stream, and gives it a lane.

@@ -10,7 +10,7 @@ use super::census::Census;
 use super::{Attempt, Ladder};
 use crate::error::Result;
 use crate::resource::{Reclaimer, Resources};
-use crate::sync::sleep;
+use crate::shim::sleep;
 
 /// What the first eviction for a library frees. Each further one doubles it.
 const FIRST_EVICTION: usize = 64 << 20;

@@ -24,8 +24,9 @@ pub use self::reclaim::GcReport;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::memory::{BlockAllocator, DeviceState, Request};
 use crate::resource::Resources;
+use crate::shim::AtomicUsize;
 use crate::space::Fenced;
-use crate::sync::{AtomicUsize, Mutex};
+use crate::sync::{Mutex, Rank};
 
 const LARGEST_IN_AN_ERROR: usize = 3;
 
@@ -135,7 +136,8 @@ impl Ladder {
         settings: Settings,
         idle_trim: Option<IdleTrim>,
     ) -> Self {
-        let (pacer, victims) = (Mutex::default(), Mutex::default());
+        let (pacer, victims) =
+            (Mutex::with_default(Rank::Pacer), Mutex::with_default(Rank::Victims));
         let (collectors, resources) =
             (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory, settings.patience)));
         Self {

@@ -10,8 +10,9 @@ use crate::log::event;
 use crate::memory::{Pool, Request};
 use crate::nursery::Offer;
 use crate::order::Poller;
+use crate::shim::sleep;
 use crate::space::{Fenced, Fit, SpanId};
-use crate::sync::{MutexGuard, sleep};
+use crate::sync::MutexGuard;
 
 /// Past this many dead bytes that other streams are still using, a request waits for them on the
 /// device rather than grow. The nursery limit lowers it.

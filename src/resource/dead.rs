@@ -10,8 +10,9 @@ use crate::error::{Error, Result};
 use crate::info::ResourceInfo;
 use crate::memory::DeviceState;
 use crate::order::{Fences, Poller};
+use crate::shim::sleep;
 use crate::space::Charges;
-use crate::sync::{Mutex, sleep};
+use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
 
 const DEEPEST_NESTING: usize = 8;
@@ -69,19 +70,21 @@ impl Resources {
         Self {
             memory: Arc::clone(memory),
             charges: Arc::clone(&memory.pool().pages.charges),
-            dead: Mutex::new(Some(Vec::new())),
-            caches: Mutex::default(),
-            all_totals: Mutex::default(),
+            dead: Mutex::new(Rank::DeadResources, Some(Vec::new())),
+            caches: Mutex::with_default(Rank::ResourceKinds),
+            all_totals: Mutex::with_default(Rank::ResourceKinds),
             destroyed: AtomicU64::new(0),
-            reapers: Mutex::default(),
+            reapers: Mutex::with_default(Rank::Reapers),
             patience,
         }
     }
 
     pub(super) fn add_kind(&self, cache: Weak<dyn Cache>, totals: &Arc<KindTotals>) {
-        let (mut caches, mut all_totals) = (self.caches.lock(), self.all_totals.lock());
+        let mut caches = self.caches.lock();
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(cache);
+        drop(caches);
+        let mut all_totals = self.all_totals.lock();
         all_totals.retain(|totals| totals.strong_count() > 0);
         all_totals.push(Arc::downgrade(totals));
     }

@@ -11,7 +11,7 @@ use hashlink::LinkedHashMap;
 use super::dead::{Cache, KindTotals, Slot};
 use super::{Reclaimer, Resource};
 use crate::error::{Error, Result};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 /// Makes resources of one kind, never more than a limit at once, and caches them by a key `K`.
 /// Made by [`Runtime::resource_kind`](crate::Runtime::resource_kind); clones are the same kind.
@@ -51,7 +51,12 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         }
         let (count, bytes) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let totals = Arc::new(KindTotals { name: name.into(), count, bytes });
-        let kind = Arc::new(Kind { limit, totals, cache: Mutex::default(), reclaimer });
+        let kind = Arc::new(Kind {
+            limit,
+            totals,
+            cache: Mutex::with_default(Rank::ResourceCache),
+            reclaimer,
+        });
         kind.reclaimer.resources().add_kind(Arc::downgrade(&kind) as Weak<dyn Cache>, &kind.totals);
         Ok(Self(kind))
     }

@@ -19,7 +19,7 @@ pub use self::kind::ResourceKind;
 use crate::error::{Error, Result};
 use crate::order::Fences;
 use crate::stream::{Stream, StreamUse};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
 pub(crate) trait Reclaimer: Send + Sync {
@@ -66,7 +66,10 @@ impl<T: Send + 'static> Resource<T> {
     fn new(resources: &Arc<Resources>, value: T, slot: Slot) -> Self {
         let state =
             State { value: Some(Box::new(value)), slot: Some(slot), fences: Fences::default() };
-        Self(Arc::new(Shared { resources: Arc::clone(resources), state: Mutex::new(state) }))
+        Self(Arc::new(Shared {
+            resources: Arc::clone(resources),
+            state: Mutex::new(Rank::Resource, state),
+        }))
     }
 
     /// Takes the value for work on `stream`, which is put behind the work of earlier guards.

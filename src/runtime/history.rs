@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Runtime;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 pub(super) struct History {
     start: Instant,
@@ -13,7 +13,7 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn new() -> Arc<Self> {
-        Arc::new(Self { start: Instant::now(), timeline: Mutex::default() })
+        Arc::new(Self { start: Instant::now(), timeline: Mutex::with_default(Rank::Timeline) })
     }
 
     #[cold]

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use super::{ALIGNMENT, Fenced, Kind, Space, Zone};
 use crate::error::{Error, Result};
 use crate::order::{Order, Poller};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 
 const SMALLEST_SLAB: usize = 1 << 20;
 const LARGEST_SHARED_SLAB: usize = 64 << 20;
@@ -78,7 +78,7 @@ impl Ledger {
 
 impl HostPool {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit: limit - limit % ALIGNMENT, ledger: Mutex::default() }
+        Self { limit: limit - limit % ALIGNMENT, ledger: Mutex::with_default(Rank::HostPool) }
     }
 
     pub(crate) fn used_bytes(&self) -> usize {

@@ -18,7 +18,7 @@ use crate::backend::RawGraph;
 use crate::error::{Error, Result};
 use crate::memory::{DeviceState, Holder};
 use crate::space::Owner;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 use crate::thread;
 
 /// What a capture touched: one range of each array, which covers all its guards.
@@ -135,7 +135,11 @@ impl<'a> Capture<'a> {
             order.driver.in_cleanup(ordered);
         }
         stream.capturer.store(0, Relaxed);
-        Ok(Graph { raw: Mutex::new(raw?), footprint, memory: Arc::clone(&stream.memory) })
+        Ok(Graph {
+            raw: Mutex::new(Rank::Graph, raw?),
+            footprint,
+            memory: Arc::clone(&stream.memory),
+        })
     }
 }
 

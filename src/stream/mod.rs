@@ -24,7 +24,7 @@ use crate::backend::cuda::CudaDevice;
 use crate::error::{Error, Result};
 use crate::memory::{BlockAllocator, DeviceState};
 use crate::order::{KeepAlive, Recording, drop_owner};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
 
 pub(crate) const NOT_CUDA: Error = Error::Unsupported("only the CUDA back end has CUDA objects");
@@ -94,7 +94,11 @@ impl Stream {
         Adoption { stream, cuda, keep, events }: Adoption,
     ) -> Result<Self> {
         let states = if stream == RawStream::PER_THREAD {
-            States::PerThread { keep, allocator, states: Mutex::default() }
+            States::PerThread {
+                keep,
+                allocator,
+                states: Mutex::with_default(Rank::PerThreadStreams),
+            }
         } else {
             States::One(StreamState::adopt(memory, allocator, stream, keep, events)?)
         };

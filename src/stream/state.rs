@@ -12,7 +12,8 @@ use crate::memory::{BlockAllocator, DeviceState};
 use crate::order::{
     FOREIGN_CAPTURE, Fences, KeepAlive, Recording, Stamp, StreamId, StreamRef, StreamSource,
 };
-use crate::sync::{AtomicU64, Mutex};
+use crate::shim::AtomicU64;
+use crate::sync::{Mutex, Rank};
 use crate::thread;
 
 pub(crate) const CAPTURING: Error = Error::Capture(
@@ -43,8 +44,8 @@ impl StreamState {
             name: StreamRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
             memory: Arc::clone(memory),
             capturer: AtomicU64::new(0),
-            uses: Mutex::default(),
-            footprint: Mutex::default(),
+            uses: Mutex::with_default(Rank::StreamUses),
+            footprint: Mutex::with_default(Rank::Footprint),
             allocator,
         })
     }

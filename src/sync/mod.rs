@@ -1,45 +1,50 @@
-//! Locks and atomics. loom replaces them under `--cfg gpugc_loom`.
+//! The runtime's mutex. It holds back log events, and in debug builds it checks the [lock
+//! order](Rank).
 
-#[cfg(not(gpugc_loom))]
 mod lock;
+mod rank;
 
 use std::ops::{Deref, DerefMut};
 
-#[cfg(not(gpugc_loom))]
-pub(crate) use {
-    std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
-    std::thread::sleep,
-    std::thread_local,
-};
-
-#[cfg(not(gpugc_loom))]
-use self::lock as raw;
-#[cfg(gpugc_loom)]
-pub(crate) use self::modelled::*;
+use self::lock::Lock;
+use self::rank::Held;
+pub(crate) use self::rank::{Rank, Ranked, assert_no_lock_is_held};
 use crate::log::DeferredLogs;
+use crate::shim::SpinMutexGuard;
 
-/// A mutex that holds back log events, since their subscriber is user code.
-#[derive(Default)]
-pub(crate) struct Mutex<T>(raw::Mutex<T>);
+#[repr(C)]
+pub(crate) struct Mutex<T> {
+    lock: Lock<T>,
+    rank: Ranked,
+}
 
-pub(crate) type SilentGuard<'a, T> = raw::MutexGuard<'a, T>;
-
-/// The fields drop in this order.
+/// Defers log events until the lock is released, since their subscriber is user code.
 pub(crate) struct MutexGuard<'a, T> {
-    guard: raw::MutexGuard<'a, T>,
+    // The lock must be released before the events are emitted, and fields drop in this order.
+    guard: SilentGuard<'a, T>,
     _logs: DeferredLogs,
 }
 
+/// A cheaper guard, for code that logs nothing while it holds the lock.
+pub(crate) struct SilentGuard<'a, T> {
+    guard: SpinMutexGuard<'a, T>,
+    _held: Held,
+}
+
 impl<T> Mutex<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(raw::Mutex::new(value))
+    pub(crate) fn new(rank: Rank, value: T) -> Self {
+        Self { lock: Lock::new(value), rank: Ranked::new(rank) }
+    }
+
+    pub(crate) fn with_default(rank: Rank) -> Self
+    where
+        T: Default,
+    {
+        Self::new(rank, T::default())
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {
-        let value = self.0.get_mut();
-        #[cfg(gpugc_loom)]
-        let value = value.unwrap();
-        value
+        self.lock.get_mut()
     }
 
     #[inline(always)]
@@ -47,55 +52,37 @@ impl<T> Mutex<T> {
         MutexGuard { guard: self.lock_silently(), _logs: DeferredLogs::new() }
     }
 
-    /// For code that logs nothing while it holds the lock.
     #[inline(always)]
     pub(crate) fn lock_silently(&self) -> SilentGuard<'_, T> {
-        let guard = self.0.lock();
-        #[cfg(gpugc_loom)]
-        let guard = guard.unwrap();
-        guard
+        let _held = self.rank.enter();
+        SilentGuard { guard: self.lock.lock(), _held }
     }
 
-    /// As [`lock_silently`](Self::lock_silently), if that need not wait.
+    /// This never waits, so it may go against the lock order.
     #[inline(always)]
     pub(crate) fn try_lock_silently(&self) -> Option<SilentGuard<'_, T>> {
-        let guard = self.0.try_lock();
-        #[cfg(gpugc_loom)]
-        let guard = guard.ok();
-        guard
+        Some(SilentGuard { guard: self.lock.try_lock()?, _held: self.rank.enter_without_waiting() })
     }
 }
 
-impl<T> Deref for MutexGuard<'_, T> {
-    type Target = T;
+macro_rules! guards {
+    ($($guard:ident),+) => {$(
+        impl<T> Deref for $guard<'_, T> {
+            type Target = T;
 
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.guard
-    }
+            #[inline(always)]
+            fn deref(&self) -> &T {
+                &self.guard
+            }
+        }
+
+        impl<T> DerefMut for $guard<'_, T> {
+            #[inline(always)]
+            fn deref_mut(&mut self) -> &mut T {
+                &mut self.guard
+            }
+        }
+    )+};
 }
 
-impl<T> DerefMut for MutexGuard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.guard
-    }
-}
-
-#[cfg(gpugc_loom)]
-mod modelled {
-    pub(crate) use loom::sync as raw;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-
-    pub(crate) fn sleep(_: std::time::Duration) {
-        loom::thread::yield_now();
-    }
-
-    /// loom's macro does not take a `const` block.
-    macro_rules! modelled_thread_local {
-        ($(static $name:ident: $type:ty = const { $value:expr };)+) => {
-            loom::thread_local! { $(static $name: $type = $value;)+ }
-        };
-    }
-    pub(crate) use modelled_thread_local as thread_local;
-}
+guards!(MutexGuard, SilentGuard);

@@ -17,7 +17,7 @@ use crate::backend::Driver;
 use crate::error::{Error, Result};
 use crate::order::StreamId;
 use crate::space::{ALIGNMENT, Owner};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Rank};
 use crate::{log, thread};
 
 pub(crate) struct AllocationLog {
@@ -65,7 +65,7 @@ impl AllocationLog {
             file.map_err(|error| Error::bad_setting("log_file", format!("{path:?}: {error}")))?;
         Ok(Self {
             start: Instant::now(),
-            log: Mutex::new(Some(Log { file, live: FxHashMap::default() })),
+            log: Mutex::new(Rank::AllocationLog, Some(Log { file, live: FxHashMap::default() })),
         })
     }
 

@@ -10,7 +10,8 @@ use gpugc_collector::Depth;
 
 use super::Attached;
 use crate::backend::{Driver, Process};
-use crate::sync::{AtomicBool, AtomicU64, Mutex, thread_local};
+use crate::shim::{AtomicBool, AtomicU64, thread_local};
+use crate::sync::{Mutex, Rank};
 
 /// What the runtime asks of a foreign collector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +55,12 @@ pub(crate) struct PendingRequest {
 impl PendingRequest {
     pub(crate) fn new() -> Self {
         let (is_waiting, answered) = (AtomicBool::new(false), AtomicU64::new(0));
-        Self { is_waiting, request: Mutex::default(), answered, process: Process::current() }
+        Self {
+            is_waiting,
+            request: Mutex::with_default(Rank::PendingRequest),
+            answered,
+            process: Process::current(),
+        }
     }
 
     /// Returns the request's number.

@@ -19,7 +19,8 @@ use self::hooks::{PendingRequest, run_hook};
 pub use self::hooks::{Polled, Pressure};
 pub(crate) use self::pacing::Pacer;
 use crate::backend::{Driver, Process};
-use crate::sync::{AtomicBool, Mutex, thread_local};
+use crate::shim::{AtomicBool, thread_local};
+use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
 
 /// A runtime's or an attachment's identity.
@@ -75,7 +76,7 @@ pub(crate) struct Collectors {
 
 impl Collectors {
     pub(crate) fn new() -> Self {
-        let (any, all) = (AtomicBool::new(false), Mutex::default());
+        let (any, all) = (AtomicBool::new(false), Mutex::with_default(Rank::Collectors));
         Self { runtime: new_key(), any, all, process: Process::current() }
     }
 

@@ -20,7 +20,7 @@ use gpugc_collector::Depth;
 use super::hooks::Pressure;
 use crate::log::event;
 use crate::pressure::{Attempt, Ladder};
-use crate::sync::sleep;
+use crate::shim::sleep;
 use crate::thread;
 
 /// The fewest bytes between paced collections, unless a quarter of the budget is less.

@@ -1,0 +1,164 @@
+//! The lock order, and its check.
+//!
+//! In a debug build each thread notes the ranks of the locks that it holds, and taking one out of
+//! order panics at once, whether or not it would have deadlocked. A release build keeps no ranks.
+
+/// Every lock of the runtime, outermost first. A thread may wait for a lock only if it comes later
+/// in this list than every lock that the thread holds, so it never holds two of one rank.
+///
+/// A back end's own locks, and those of `gpugc-collector`, come after all of these.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rank {
+    /// A sample reads the pool.
+    Timeline,
+    /// A thread can sleep in this queue, so it enters with no other lock.
+    Admission,
+    /// The free space. Its holder may wait for the device.
+    Pool,
+    /// The eviction policy's candidates.
+    Victims,
+    /// What a capture has used. Adding an array borrows it.
+    Footprint,
+    /// The streams behind CUDA's per-thread stream.
+    PerThreadStreams,
+    /// The driver's graph, while it is being launched.
+    Graph,
+    /// One array's state.
+    Array,
+    /// One stream's dead blocks.
+    Nursery,
+    /// The blocks that other threads have dropped for that stream.
+    RemoteFrees,
+    /// The streams whose nurseries hold blocks.
+    ListedNurseries,
+    /// Dead blocks on their way to the free space.
+    DeferredFrees,
+    /// The writers of the table of arrays.
+    Table,
+    AllocationLog,
+    HostPool,
+    Pacer,
+    /// The attached heaps and hooks.
+    Collectors,
+    /// What has been asked of one foreign collector.
+    PendingRequest,
+    /// One kind's cache of resources.
+    ResourceCache,
+    /// One resource's value.
+    Resource,
+    DeadResources,
+    /// The threads that are destroying resources.
+    Reapers,
+    ResourceKinds,
+    /// How many resource guards and uploads are using one stream.
+    StreamUses,
+    /// The ids of closed streams.
+    ClosedStreams,
+    /// What one stream has already been told to wait for.
+    Awaited,
+    /// One stream's events.
+    Events,
+}
+
+#[cfg(debug_assertions)]
+pub(crate) use self::checked::*;
+#[cfg(not(debug_assertions))]
+pub(crate) use self::unchecked::*;
+
+#[cfg(debug_assertions)]
+mod checked {
+    use std::cell::Cell;
+
+    use super::Rank;
+    use crate::shim::thread_local;
+
+    thread_local! {
+        static HELD: Cell<u64> = const { Cell::new(0) };
+    }
+
+    pub(crate) struct Ranked(Rank);
+
+    /// The bit that this guard set in `HELD`, or zero if it was set already.
+    pub(crate) struct Held(u64);
+
+    impl Ranked {
+        pub(crate) fn new(rank: Rank) -> Self {
+            Self(rank)
+        }
+
+        #[track_caller]
+        pub(crate) fn enter(&self) -> Held {
+            let (rank, held) = (self.0, HELD.with(Cell::get));
+            assert!(held >> rank as u32 == 0, "lock order: {rank:?} under rank {}", held.ilog2());
+            self.enter_without_waiting()
+        }
+
+        pub(crate) fn enter_without_waiting(&self) -> Held {
+            let bit = 1 << self.0 as u32;
+            Held(bit & !HELD.with(|held| held.replace(held.get() | bit)))
+        }
+    }
+
+    impl Drop for Held {
+        fn drop(&mut self) {
+            HELD.with(|held| held.set(held.get() & !self.0));
+        }
+    }
+
+    /// Called before user code runs, since that may call back in.
+    #[track_caller]
+    pub(crate) fn assert_no_lock_is_held() {
+        let held = HELD.with(Cell::get);
+        assert!(held == 0, "user code is about to run under rank {}", held.ilog2());
+    }
+
+    #[cfg(all(test, not(gpugc_loom)))]
+    mod tests {
+        use crate::sync::{Mutex, Rank, assert_no_lock_is_held};
+
+        #[test]
+        #[should_panic(expected = "lock order: Pool under")]
+        fn waiting_against_the_order_panics() {
+            let [pool, array] = [Rank::Pool, Rank::Array].map(|rank| Mutex::new(rank, ()));
+            drop((pool.lock(), array.lock()));
+            let _array = array.lock();
+            assert!(pool.try_lock_silently().is_some());
+            drop(pool.lock());
+        }
+
+        #[test]
+        #[should_panic(expected = "user code is about to run")]
+        fn user_code_under_a_lock_panics() {
+            let array = Mutex::new(Rank::Array, ());
+            let _array = array.lock();
+            assert_no_lock_is_held();
+        }
+    }
+}
+
+#[cfg(not(debug_assertions))]
+mod unchecked {
+    use super::Rank;
+
+    pub(crate) struct Ranked;
+
+    pub(crate) struct Held;
+
+    impl Ranked {
+        pub(crate) fn new(_: Rank) -> Self {
+            Self
+        }
+
+        #[inline(always)]
+        pub(crate) fn enter(&self) -> Held {
+            Held
+        }
+
+        #[inline(always)]
+        pub(crate) fn enter_without_waiting(&self) -> Held {
+            Held
+        }
+    }
+
+    pub(crate) fn assert_no_lock_is_held() {}
+}
