@@ -59,14 +59,14 @@ pub use {bytemuck, cudarc};
 
 pub use self::array::{Array, Pin, ReadGuard, Reading, Wants, WeakArray, WriteGuard, Writing};
 pub use self::error::{Error, OutOfMemory, Result};
-pub use self::info::{ArrayInfo, ResourceInfo};
+pub use self::info::{ArrayInfo, ResourceInfo, Stats};
 pub use self::inspect::{Report, Timeline};
 #[cfg(feature = "cufft")]
 pub use self::interop::fft;
 pub use self::interop::{CudaRead, CudaWrite, Launch};
 pub use self::pressure::{Attached, GcReport, Polled, Pressure, SharedHook};
 pub use self::resource::{Resource, ResourceGuard, ResourceKind};
-pub use self::runtime::{Backend, Builder, Runtime, Stats};
+pub use self::runtime::{Backend, Builder, Runtime};
 pub use self::size::Bytes;
 pub use self::stream::{Graph, Stream};
 pub use self::transfer::{Staging, Ticket};

@@ -1,7 +1,6 @@
 //! Sizes as people write and read them.
 
 use std::fmt;
-use std::str::FromStr;
 
 /// A number of bytes that prints as `1.50 GiB` and parses from `2GiB`, `512 MB` or `4096`.
 ///
@@ -25,14 +24,6 @@ impl fmt::Display for Bytes {
         let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
         let decimals = if power == 0 { 0 } else { 2 };
         f.pad(&format!("{value:.decimals$} {unit}"))
-    }
-}
-
-impl FromStr for Bytes {
-    type Err = crate::Error;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        parse(text).map(Self).map_err(|cause| crate::Error::bad_setting("size", cause))
     }
 }
 

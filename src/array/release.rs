@@ -70,7 +70,7 @@ impl<T: Pod> Array<T> {
             if let Some(fenced) = granted.block.take() {
                 state.load(fenced, None, memory)?;
                 drop(state);
-                memory.announce_load();
+                memory.sample();
                 return Ok(());
             }
             let len = state.capacity;

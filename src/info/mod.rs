@@ -1,7 +1,11 @@
-//! Descriptions of arrays and resources. They are plain data, and keep nothing alive.
+//! Descriptions of arrays, resources and memory. They are plain data, and keep nothing alive.
+
+mod snapshot;
+mod stats;
 
 use std::fmt;
 
+pub use self::snapshot::{Block, BlockState, Segment, Snapshot};
 use crate::size::Bytes;
 
 /// An array as it was at one moment.
@@ -55,3 +59,5 @@ impl fmt::Display for ResourceInfo {
         write!(f, "{} of {:?}, charged {}", self.count, self.kind, Bytes(self.bytes))
     }
 }
+
+pub use self::stats::Stats;

@@ -11,5 +11,5 @@ mod timeline;
 pub use self::leaks::Leaks;
 pub use self::report::{Cause, CauseKind, Report};
 pub use self::retainers::{Root, Why};
-pub use self::snapshot::{Block, BlockState, Segment, Snapshot};
-pub use self::timeline::Timeline;
+pub use crate::info::{Block, BlockState, Segment, Snapshot};
+pub use crate::trace::Timeline;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::retainers::Root;
-use crate::info::{ArrayInfo, ResourceInfo};
-use crate::runtime::{Runtime, Stats};
+use crate::info::{ArrayInfo, ResourceInfo, Stats};
+use crate::runtime::Runtime;
 use crate::size::Bytes;
 
 const LARGEST_LISTED: usize = 10;

@@ -20,11 +20,16 @@ use std::sync::OnceLock;
 
 use bytemuck::Pod;
 use cudarc::cufft::sys::{self, cufftResult, cufftType};
+use gpugc_collector::{Trace, Tracer};
 
+use crate::array::Array;
 use crate::backend::os::pointer;
+use crate::error::{Error, Result};
+use crate::resource::{Resource, ResourceKind};
+use crate::runtime::Runtime;
 use crate::space::Fit;
+use crate::stream::Stream;
 use crate::thread::{self, ThreadId};
-use crate::{Array, Error, Resource, ResourceKind, Result, Runtime, Stream, Trace, Tracer};
 
 /// What a plan is charged. cuFFT does not tell what it keeps besides the work area.
 const PLAN_BYTES: usize = 256 << 10;

@@ -13,10 +13,11 @@ mod migrate;
 mod pool;
 mod request;
 mod state;
+mod stats;
 mod usage;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
@@ -33,11 +34,11 @@ use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
 use crate::shim::AtomicU64;
-use crate::space::{Fenced, HostPool, Limits, Pages, SpanId};
+use crate::space::{Fenced, HostPool, Limits, Occupant, Pages, SpanId};
 use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
 use crate::thread;
-use crate::trace::AllocationLog;
+use crate::trace::{AllocationLog, TimelineRecorder};
 
 /// How far a slow allocation lifts every thread's recency: more than one thread's uses between two.
 const RECENCY_STEP: u64 = 1 << 16;
@@ -77,8 +78,7 @@ pub(crate) struct DeviceState {
     pub(crate) spills: HostPool,
     pub(crate) admission: AdmissionQueue,
     pub(crate) traffic: Traffic,
-    /// Called, with no lock held, when an array has been brought to the device.
-    pub(crate) on_load: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    pub(crate) timeline: Option<Box<TimelineRecorder>>,
     log: Option<Box<AllocationLog>>,
     pool: Mutex<Pool>,
 }
@@ -91,6 +91,8 @@ pub(crate) struct Traffic {
     pub(crate) moved: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) loaded: AtomicU64,
+    pub(crate) young_collections: AtomicU64,
+    pub(crate) full_collections: AtomicU64,
     /// The uploads that are being queued now. Only a hint, so loom need not see it.
     pub(crate) loading: std::sync::atomic::AtomicUsize,
 }
@@ -102,6 +104,7 @@ impl DeviceState {
         nursery_limit: usize,
         spill_limit: usize,
         log: Option<AllocationLog>,
+        timeline: bool,
     ) -> Result<Arc<Self>> {
         let order = Order::new(driver);
         let open = || {
@@ -124,7 +127,7 @@ impl DeviceState {
             spills: HostPool::new(spill_limit),
             admission: AdmissionQueue::new(),
             traffic: Traffic::default(),
-            on_load: OnceLock::new(),
+            timeline: timeline.then(|| Box::new(TimelineRecorder::new())),
             log: log.map(Box::new),
             pool: Mutex::new(Rank::Pool, Pool::new(Pages::new(limits))),
         }))
@@ -135,8 +138,16 @@ impl DeviceState {
         &self.order.driver
     }
 
-    pub(crate) fn announce_load(&self) {
-        self.on_load.get().inspect(|listener| listener());
+    /// Runs `visit` under the lock of the array that holds a block, if one does.
+    pub(crate) fn with_header<R>(
+        &self,
+        occupant: &Occupant,
+        visit: impl FnOnce(&Arc<ArrayHeader>, &mut ArrayState) -> R,
+    ) -> Option<R> {
+        let header = self.table.get(occupant.owner)?;
+        let mut state = header.lock();
+        let holds_it = state.block.as_ref().is_some_and(|block| block.span == occupant.span);
+        holds_it.then(|| visit(&header, &mut state))
     }
 
     #[inline(always)]

@@ -16,18 +16,6 @@ pub(super) enum Use {
     InFlux,
 }
 
-/// Runs `visit` under the lock of the array that holds the block, if one does.
-pub(crate) fn with_holder<R>(
-    memory: &DeviceState,
-    occupant: &Occupant,
-    visit: impl FnOnce(&Arc<ArrayHeader>, &mut ArrayState) -> R,
-) -> Option<R> {
-    let header = memory.table.get(occupant.owner)?;
-    let mut state = header.lock();
-    let holds_it = state.block.as_ref().is_some_and(|block| block.span == occupant.span);
-    holds_it.then(|| visit(&header, &mut state))
-}
-
 pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> Use {
     let classify = |header: &Arc<ArrayHeader>, state: &mut ArrayState| {
         let held_by = |holder| state.borrows.iter().any(|record| record.holder == holder);
@@ -43,7 +31,7 @@ pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> Use {
             Use::InFlux
         }
     };
-    with_holder(memory, occupant, classify).unwrap_or(Use::InFlux)
+    memory.with_header(occupant, classify).unwrap_or(Use::InFlux)
 }
 
 /// The bytes of each use.

@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use super::Ladder;
-use super::census::{Use, use_of, with_holder};
+use super::census::{Use, use_of};
 use crate::error::{OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::Pool;
@@ -124,7 +124,8 @@ impl Ladder {
         target: SpanId,
     ) -> Result<Option<SpanId>> {
         let (memory, space) = (&*self.memory, &mut pool.pages.space);
-        with_holder(memory, block, |_, state| state.relocate(target, block.owner, space, memory))
+        memory
+            .with_header(block, |_, state| state.relocate(target, block.owner, space, memory))
             .unwrap_or(Ok(None))
     }
 

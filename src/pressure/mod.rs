@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use gpugc_collector::Depth;
 
-pub(crate) use self::census::with_holder;
 use self::collect::{Asked, Collectors, Pacer};
 pub use self::collect::{Attached, Polled, Pressure, SharedHook};
 use self::evict::Victims;

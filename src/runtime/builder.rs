@@ -9,7 +9,6 @@ use std::time::Duration;
 use cudarc::driver::CudaContext;
 
 use super::Runtime;
-use super::history::History;
 use crate::backend::cuda::CudaDevice;
 use crate::backend::host::HostDevice;
 use crate::backend::sim::Simulator;
@@ -220,25 +219,27 @@ impl Builder {
         });
         let nursery_limit = settings.nursery_limit.unwrap_or(usize::MAX);
         let log = settings.log_file.as_deref().map(AllocationLog::create).transpose()?;
-        let memory =
-            DeviceState::new(Driver::new(device), limits, nursery_limit, spill_limit, log)?;
-        let (foreign_at_start, history) =
-            (memory.foreign_bytes(), settings.timeline.then(History::new));
+        let memory = DeviceState::new(
+            Driver::new(device),
+            limits,
+            nursery_limit,
+            spill_limit,
+            log,
+            settings.timeline,
+        )?;
+        let foreign_at_start = memory.foreign_bytes();
         let idle_trim =
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let pressure = Settings { evict: !settings.no_eviction, stress: settings.stress, patience };
         let ladder = Arc::new(Ladder::new(memory, pressure, idle_trim));
-        let rt = Runtime {
+        Ok(Runtime {
             resource_owner: Arc::new(ResourceOwner(Arc::clone(&ladder))),
             ladder,
             backend,
             fallback,
             foreign_at_start,
-            history,
-        };
-        rt.sample_loads();
-        Ok(rt)
+        })
     }
 
     fn open(&self) -> Result<Opened> {

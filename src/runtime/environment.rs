@@ -1,11 +1,11 @@
-//! Settings from the environment, which override the builder's.
+//! Settings as text: sizes, and the environment's variables, which override the builder.
 
 use std::env::{self, VarError};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::builder::Builder;
 use crate::error::{Error, Result};
-use crate::size;
+use crate::size::{self, Bytes};
 use crate::trace::numbered;
 
 impl Builder {
@@ -43,5 +43,13 @@ fn parse_switch(text: &str) -> Result<bool, String> {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),
         _ => Err(format!("{text:?} is neither 1 nor 0")),
+    }
+}
+
+impl std::str::FromStr for Bytes {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        size::parse(text).map(Self).map_err(|cause| Error::bad_setting("size", cause))
     }
 }

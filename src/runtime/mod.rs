@@ -3,8 +3,6 @@
 mod builder;
 mod embedding;
 mod environment;
-mod history;
-mod stats;
 mod streams;
 
 use std::fmt;
@@ -16,11 +14,10 @@ use cudarc::driver::CudaContext;
 use gpugc_collector::Heap;
 
 pub use self::builder::{Backend, Builder};
-use self::history::History;
-pub use self::stats::Stats;
 use crate::array::{Array, Pin};
 use crate::backend::cuda::CudaDevice;
 use crate::error::Result;
+use crate::info::Stats;
 use crate::memory::DeviceState;
 use crate::pressure::{GcReport, Ladder, ResourceOwner};
 use crate::resource::Resources;
@@ -48,7 +45,6 @@ pub struct Runtime {
     backend: Backend,
     fallback: Option<Arc<str>>,
     foreign_at_start: Option<usize>,
-    history: Option<Arc<History>>,
 }
 
 impl Runtime {
@@ -84,7 +80,7 @@ impl Runtime {
     pub fn array<T: Pod + Send>(&self, data: Vec<T>) -> Result<Array<T>> {
         self.memory().driver().check()?;
         self.ladder.safepoint(size_of_val(&data[..]));
-        self.sample();
+        self.memory().sample();
         Array::on_host(self.memory(), data)
     }
 
@@ -118,7 +114,7 @@ impl Runtime {
     fn allocate<T: Pod>(&self, len: usize, fit: Fit, stream: &Stream) -> Result<Array<T>> {
         self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
         let source = Location::caller();
-        if self.history.is_some() {
+        if self.memory().timeline.is_some() {
             return self.sampled(move || Array::allocate(self.memory(), len, fit, stream, source));
         }
         Array::allocate(self.memory(), len, fit, stream, source)
@@ -136,6 +132,11 @@ impl Runtime {
     pub fn staging<T: Pod>(&self, len: usize) -> Result<Staging<T>> {
         self.memory().driver().check()?;
         Staging::new(self.memory(), len)
+    }
+
+    /// The counters as they are now. All are zero in a forked child.
+    pub fn stats(&self) -> Stats {
+        self.memory().stats()
     }
 
     /// Gives dead blocks back to the driver, waiting for the work on them. Returns the bytes given
@@ -161,6 +162,15 @@ impl Runtime {
     /// arrays that must stay do not fit, it fails and the budget stays as it was.
     pub fn set_budget(&self, bytes: usize) -> Result<()> {
         self.sampled(|| self.ladder.set_budget(bytes))
+    }
+
+    /// Samples the timeline before and after a call.
+    #[cold]
+    fn sampled<R>(&self, call: impl FnOnce() -> R) -> R {
+        self.memory().sample();
+        let result = call();
+        self.memory().sample();
+        result
     }
 
     pub(crate) fn heaps_here(&self) -> Vec<Heap> {

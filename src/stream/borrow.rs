@@ -152,7 +152,7 @@ impl Borrow {
                 });
             }
             if loading {
-                memory.announce_load();
+                memory.sample();
             }
             return Ok(borrow);
         }

@@ -1,5 +1,11 @@
 //! What a runtime records of itself, when asked to.
 
 mod allocation_log;
+mod timeline;
 
 pub(crate) use self::allocation_log::{AllocationLog, numbered};
+pub(crate) use self::timeline::{
+    Bucket, Holding, Levels, Name, Peak, Piece, Series, TimelineRecorder,
+};
+
+pub use self::timeline::Timeline;

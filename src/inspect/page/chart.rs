@@ -7,9 +7,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::text::{Count, Counted, round_size, scaled};
 use super::{key, percent};
-use crate::Bytes;
-use crate::inspect::timeline::Timeline;
-use crate::inspect::timeline::series::{Bucket, Levels, Series};
+use crate::size::Bytes;
+use crate::trace::Timeline;
+use crate::trace::{Bucket, Levels, Series};
 
 /// Heights, in pixels.
 const PLOT: f64 = 220.0;

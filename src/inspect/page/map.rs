@@ -7,8 +7,8 @@ use std::fmt::{self, Formatter};
 
 use super::text::{Counted, Text, round_size};
 use super::{key, percent};
-use crate::Bytes;
-use crate::inspect::timeline::peak::{Name, Peak, Piece};
+use crate::size::Bytes;
+use crate::trace::{Name, Peak, Piece};
 
 const MOST_ROWS: usize = 8;
 /// A row's height, and the distance from one to the next, in pixels.

@@ -47,8 +47,6 @@ pub(crate) struct Pacer {
     next_full: Option<Instant>,
     /// Arrays have been evicted since a collection last freed anything.
     pub(crate) evicting: bool,
-    pub(crate) young_collections: u64,
-    pub(crate) full_collections: u64,
 }
 
 /// The bytes of arrays and resources together.
@@ -141,10 +139,12 @@ impl Ladder {
         let Gauge { held: survived, live, allocated, .. } = self.gauge();
         let bytes = before.held.saturating_sub(survived);
         self.pacer.lock().note(depth, start, bytes, survived, allocated);
-        match depth {
-            Depth::Young => event!(DEBUG, "gc/young", objects = objects, bytes = bytes),
-            Depth::Full => event!(DEBUG, "gc/full", objects = objects, bytes = bytes),
-        }
+        let (label, count) = match depth {
+            Depth::Young => ("gc/young", &self.memory.traffic.young_collections),
+            Depth::Full => ("gc/full", &self.memory.traffic.full_collections),
+        };
+        count.fetch_add(1, Relaxed);
+        event!(DEBUG, label, objects = objects, bytes = bytes);
         attempt.report.collected += bytes;
         Yield { objects, bytes, array_bytes: before.live.saturating_sub(live) }
     }
@@ -185,10 +185,8 @@ impl Pacer {
         self.survived_full = self.survived_full.min(survived);
         self.evicting &= freed == 0;
         if depth == Depth::Young {
-            self.young_collections += 1;
             return;
         }
-        self.full_collections += 1;
         self.survived_full = survived;
         self.next_full = (freed == 0 && pause > NEGLIGIBLE).then(|| end + pause * TIME_SHARE);
     }

@@ -10,7 +10,6 @@ use std::collections::BinaryHeap;
 use std::mem;
 
 use super::Ladder;
-use super::census::with_holder;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::memory::{DeviceState, Holder, HostCopy, Pool};
 use crate::space::Owner;
@@ -141,7 +140,7 @@ impl Ladder {
         }
         // The clean arrays that are left are held, so their copies can make room for spills.
         for occupant in pool.pages.space.occupants() {
-            with_holder(memory, &occupant, |_, state| {
+            memory.with_header(&occupant, |_, state| {
                 if !state.unloaded && matches!(state.host, Some(HostCopy::Spill(_))) {
                     state.drop_host_copy(memory);
                 }

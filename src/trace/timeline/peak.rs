@@ -9,8 +9,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use crate::info::ArrayInfo;
-use crate::inspect::snapshot::{Block, BlockState, Snapshot};
+use crate::info::{ArrayInfo, Block, BlockState, Snapshot};
 
 const GRAINS: usize = 1024;
 const MOST_HOLDERS: usize = 15;

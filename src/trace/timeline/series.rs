@@ -4,7 +4,7 @@
 //! doubles and the buckets merge in pairs, which can happen 54 times in all. A bucket with no
 //! sample holds the levels that the one before it ended with.
 
-use crate::runtime::Stats;
+use crate::info::Stats;
 
 const MOST_BUCKETS: u64 = 1024;
 

@@ -12,9 +12,9 @@ use std::fmt::{self, Display, Formatter};
 
 use self::chart::Chart;
 use self::text::{Count, Counted, Text};
-use super::timeline::Timeline;
-use super::timeline::peak::{Holding, Name, Peak};
-use crate::Bytes;
+use crate::size::Bytes;
+use crate::trace::Timeline;
+use crate::trace::{Holding, Name, Peak};
 
 const HEAD: &str = r#"<!DOCTYPE html>
 <html lang="en">
@@ -30,7 +30,7 @@ pub(super) struct Page<'a> {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (title, style) = (Text(self.title), include_str!("page/style.css"));
+        let (title, style) = (Text(self.title), include_str!("style.css"));
         writeln!(f, "{HEAD}\n<title>{title}</title>\n<style>\n{style}</style>\n</head>")?;
         writeln!(f, "<body>\n<h1>{title}</h1>")?;
         if self.timeline.samples == 0 {

@@ -1,8 +1,4 @@
-//! The runtime's counters, summed on demand.
-
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::Runtime;
+//! A runtime's counters.
 
 /// A runtime's counters. Bytes are those of blocks, which are multiples of 256.
 ///
@@ -52,41 +48,4 @@ pub struct Stats {
     pub full_collections: u64,
     /// Errors that had no caller to go to, as in a drop. Each is also logged as `cleanup/error`.
     pub cleanup_errors: u64,
-}
-
-impl Runtime {
-    /// The counters as they are now. All are zero in a forked child.
-    pub fn stats(&self) -> Stats {
-        let (memory, driver) = (&self.ladder.memory, self.ladder.memory.driver());
-        if driver.forked() {
-            return Stats::default();
-        }
-        let mut pool = memory.pool();
-        let nurseries = memory.nurseries.totals();
-        let live_bytes = pool.live_bytes(memory, nurseries.bytes);
-        let (pages, pacer) = (&pool.pages, self.ladder.pacer.lock());
-        let nursery_bytes = nurseries.bytes.min(pages.reserved() - live_bytes);
-        Stats {
-            live_bytes,
-            nursery_bytes,
-            free_bytes: pages.reserved() - live_bytes - nursery_bytes,
-            reserved_bytes: pages.reserved(),
-            peak_reserved_bytes: pages.peak_reserved,
-            budget_bytes: pages.limits.budget,
-            resource_bytes: pages.charges.now(),
-            page_bytes: pages.limits.page,
-            spilled_bytes: memory.spills.used_bytes(),
-            pinned_host_bytes: memory.spills.reserved() + memory.staging.reserved(),
-            moved_bytes: memory.traffic.moved.load(Relaxed) as usize,
-            evicted_bytes: memory.traffic.evicted.load(Relaxed) as usize,
-            loaded_bytes: memory.traffic.loaded.load(Relaxed) as usize,
-            allocations: nurseries.hits + pool.taken,
-            nursery_hits: nurseries.hits,
-            driver_allocations: driver.allocations.get(),
-            host_waits: driver.host_waits.get(),
-            young_collections: pacer.young_collections,
-            full_collections: pacer.full_collections,
-            cleanup_errors: driver.cleanup_errors.get(),
-        }
-    }
 }
