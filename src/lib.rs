@@ -48,6 +48,7 @@ mod table;
 mod thread;
 mod trace;
 mod transfer;
+mod tuning;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{

@@ -6,6 +6,7 @@ mod stats;
 use std::fmt;
 
 pub use self::snapshot::{Block, BlockState, Segment, Snapshot};
+pub use self::stats::Stats;
 use crate::size::Bytes;
 
 /// An array as it was at one moment.
@@ -59,5 +60,3 @@ impl fmt::Display for ResourceInfo {
         write!(f, "{} of {:?}, charged {}", self.count, self.kind, Bytes(self.bytes))
     }
 }
-
-pub use self::stats::Stats;

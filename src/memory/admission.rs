@@ -9,18 +9,13 @@
 //! itself is the slow one, as when it page-locks host memory.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::backend::Process;
 use crate::shim::{AtomicBool, Condvar, ParkingGuard, ParkingMutex, now};
 use crate::sync::{Rank, Ranked};
 use crate::thread::ThreadHold;
-
-/// Long enough to make room and queue a kernel, and short enough that a stuck holder is not
-/// noticed.
-const LEASE: Duration = Duration::from_millis(50);
-/// Together these allow a second, which is how long page-locking two GiB takes.
-const MOST_LEASE_EXTENSIONS: u32 = 20;
+use crate::tuning::{ADMISSION_LEASE, MOST_LEASE_EXTENSIONS};
 
 pub(crate) struct AdmissionQueue {
     /// A thread has lately waited for other threads' guards, so guards on resident arrays queue
@@ -81,13 +76,13 @@ impl AdmissionQueue {
                     self.waiting.next_turn.wait_until(tickets, lease_ends);
                 } else if tickets.extensions < MOST_LEASE_EXTENSIONS && runtime_is_busy() {
                     tickets.extensions += 1;
-                    tickets.lease_ends = now() + LEASE;
+                    tickets.lease_ends = now() + ADMISSION_LEASE;
                 } else {
                     self.serve_next(tickets);
                 }
             }
-            tickets.lease_ends = now() + LEASE;
-            if self.is_contended() && now() - tickets.last_wait > 2 * LEASE {
+            tickets.lease_ends = now() + ADMISSION_LEASE;
+            if self.is_contended() && now() - tickets.last_wait > 2 * ADMISSION_LEASE {
                 self.contended.store(false, Relaxed);
             }
             Turn { queue: self, ticket, _hold: ThreadHold::new() }
@@ -96,7 +91,7 @@ impl AdmissionQueue {
 
     fn serve_next(&self, tickets: &mut Tickets) {
         (tickets.serving, tickets.extensions) = (tickets.serving + 1, 0);
-        tickets.lease_ends = now() + LEASE;
+        tickets.lease_ends = now() + ADMISSION_LEASE;
         self.waiting.next_turn.notify_all();
     }
 }
@@ -110,7 +105,7 @@ pub(crate) struct Turn<'m> {
 
 impl Turn<'_> {
     pub(crate) fn renew(&self) {
-        self.unless_expired(|tickets| tickets.lease_ends = now() + LEASE);
+        self.unless_expired(|tickets| tickets.lease_ends = now() + ADMISSION_LEASE);
     }
 
     fn unless_expired(&self, work: impl FnOnce(&mut Tickets)) {

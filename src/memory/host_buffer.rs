@@ -10,9 +10,7 @@ use crate::backend::{Address, Direction, Transfer, os};
 use crate::error::Result;
 use crate::order::{Stamp, StreamId};
 use crate::space::{ALIGNMENT, Fenced};
-
-/// Large enough for the link's full speed, and small enough to overlap with filling the next.
-pub(crate) const CHUNK: usize = 8 << 20;
+use crate::tuning::COPY_CHUNK;
 
 /// A block of pinned memory that goes back to its pool when dropped.
 pub(crate) struct HostBuffer<M: Deref<Target = DeviceState>> {
@@ -89,7 +87,7 @@ pub(crate) fn upload_slice(
     mut queued: impl FnMut(),
 ) -> Result<()> {
     let driver = memory.driver();
-    for (chunk, to) in bytes.chunks(CHUNK).zip((address..).step_by(CHUNK)) {
+    for (chunk, to) in bytes.chunks(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
         let len = chunk.len();
         if driver.info().immediate {
             let copy = Transfer {

@@ -24,7 +24,7 @@ pub(crate) use self::admission::Turn;
 pub(crate) use self::borrows::{BorrowRecord, Holder, Place};
 pub(crate) use self::fast_path::{FastPathState, is_idle_and_ready};
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
-pub(crate) use self::host_buffer::{CHUNK, HostBuffer, upload_slice};
+pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::request::{BlockAllocator, Request, WaitState};
 pub(crate) use self::state::{ArrayState, Contents, HostCopy};
@@ -39,9 +39,7 @@ use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
 use crate::thread;
 use crate::trace::{AllocationLog, TimelineRecorder};
-
-/// How far a slow allocation lifts every thread's recency: more than one thread's uses between two.
-const RECENCY_STEP: u64 = 1 << 16;
+use crate::tuning::RECENCY_STEP;
 
 /// A block that no live array needs.
 pub(crate) enum DeadBlock {

@@ -15,13 +15,7 @@ use super::{DeadBlock, DeviceState};
 use crate::log::event;
 use crate::order::{Fences, Poller, Stamp, StreamId};
 use crate::space::{Fenced, Owner, Pages, SpanId};
-
-/// Past this many blocks set apart, the oldest is merged with its fences.
-const MOST_PENDING: usize = 256;
-/// Once this many streams are found to be busy with their dead blocks, the rest are taken to be.
-const MOST_BUSY_STREAMS: usize = 16;
-const MOST_PREFETCHED: usize = 32;
-const MOST_SPARES: usize = 1 << 14;
+use crate::tuning::{MOST_BUSY_STREAMS, MOST_PENDING, MOST_PREFETCHED, MOST_SPARES_IN_THE_POOL};
 
 /// The arrays that have been given blocks since eviction last looked. It gives up noting them when
 /// looking at all arrays again would cost no more.
@@ -249,7 +243,7 @@ impl Pool {
             DeadBlock::Alone(fenced) => Some(*fenced),
             DeadBlock::WithHeader(header) => {
                 let fenced = header.lock_silently().take_block();
-                if self.spares.len() < MOST_SPARES {
+                if self.spares.len() < MOST_SPARES_IN_THE_POOL {
                     self.spares.push(header);
                 }
                 fenced

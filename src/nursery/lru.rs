@@ -9,11 +9,10 @@ use std::mem;
 use rustc_hash::FxHashMap;
 
 use crate::order::Stamp;
+use crate::tuning::IDLE_SIZES;
 
 /// The head of the ring of all entries.
 const ALL: u32 = 0;
-/// The heads of sizes that have no entry are kept for their next, up to about this many.
-const IDLE_SIZES: usize = 2048;
 
 /// A head's `older` is the newest entry, and its `newer` the oldest.
 #[derive(Clone, Copy)]

@@ -19,15 +19,9 @@ use crate::order::{PerStream, Stamp, StreamId};
 use crate::shim::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::thread;
-
-/// Bounds the time that draining one nursery takes.
-const MOST_BLOCKS: usize = 4096;
-/// Blocks are given up this many at a time: enough to share one visit to the inbox, and few enough
-/// to keep short the allocation that frees them.
-const SHED_TOGETHER: usize = 8;
-/// A miss of no more than this sheds nothing, since small blocks fit between others.
-const SMALL_BLOCK: usize = 256 << 10;
-const MOST_SPARES: usize = 64;
+use crate::tuning::{
+    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_TOGETHER,
+};
 
 /// Nurseries of dead blocks `D`, and of spare array headers `S` that have no block.
 pub(crate) struct Nurseries<D, S> {
@@ -189,7 +183,9 @@ impl<D, S> Nurseries<D, S> {
                 return Some(found);
             }
         }
-        if len > SMALL_BLOCK && nursery.blocks.bytes() > self.shed_above.load(Relaxed) {
+        if len > LARGEST_MISS_WITHOUT_SHEDDING
+            && nursery.blocks.bytes() > self.shed_above.load(Relaxed)
+        {
             let kept = nursery.blocks.count().saturating_sub(SHED_TOGETHER);
             self.shed(&mut nursery.blocks, usize::MAX, kept);
         }
@@ -228,10 +224,10 @@ impl<D, S> Nurseries<D, S> {
             self.take_remote_frees(slot, &mut nursery, true);
         }
         nursery.blocks.push(len, last_work, dead);
-        if nursery.blocks.count() > MOST_BLOCKS {
-            self.shed(&mut nursery.blocks, self.limit, MOST_BLOCKS - SHED_TOGETHER);
+        if nursery.blocks.count() > MOST_NURSERY_BLOCKS {
+            self.shed(&mut nursery.blocks, self.limit, MOST_NURSERY_BLOCKS - SHED_TOGETHER);
         } else if nursery.blocks.bytes() > self.limit {
-            self.shed(&mut nursery.blocks, self.limit, MOST_BLOCKS);
+            self.shed(&mut nursery.blocks, self.limit, MOST_NURSERY_BLOCKS);
         }
         Ok(KeptUnder::Local(nursery))
     }
@@ -260,7 +256,7 @@ impl<D, S> Nurseries<D, S> {
     /// Moves spare headers into a lane's nursery, as far as it has room.
     pub(crate) fn keep_spares(&self, stream: StreamId, spares: &mut Vec<S>) {
         let mut nursery = self.of(stream).lock();
-        let room = if nursery.open { MOST_SPARES - nursery.spares.len() } else { 0 };
+        let room = if nursery.open { MOST_SPARES_IN_A_NURSERY - nursery.spares.len() } else { 0 };
         nursery.spares.extend(spares.drain(spares.len().saturating_sub(room)..));
     }
 
@@ -268,7 +264,7 @@ impl<D, S> Nurseries<D, S> {
     /// until the result drops.
     pub(crate) fn keep_spare(&self, stream: StreamId, spare: S) -> Result<impl Sized, S> {
         let mut nursery = self.of(stream).lock();
-        if !nursery.open || nursery.spares.len() == MOST_SPARES {
+        if !nursery.open || nursery.spares.len() == MOST_SPARES_IN_A_NURSERY {
             return Err(spare);
         }
         nursery.spares.push(spare);

@@ -6,11 +6,10 @@
 
 use std::mem;
 
-use super::{MOST_BLOCKS, Nurseries, Nursery, Slot};
+use super::{Nurseries, Nursery, Slot};
 use crate::order::Stamp;
 use crate::sync::{MutexGuard, SilentGuard};
-
-const MOST_REMOTE_FREES: usize = 1024;
+use crate::tuning::{MOST_NURSERY_BLOCKS, MOST_REMOTE_FREES};
 
 pub(super) struct RemoteFrees<D> {
     pub(super) blocks: Vec<(usize, Stamp, D)>,
@@ -61,7 +60,7 @@ impl<D, S> Nurseries<D, S> {
         }
         // Whoever shuts the porch is looking for blocks, and may have read the inbox already.
         if leave_open {
-            self.shed(&mut nursery.blocks, usize::MAX, MOST_BLOCKS);
+            self.shed(&mut nursery.blocks, usize::MAX, MOST_NURSERY_BLOCKS);
         }
     }
 }

@@ -12,16 +12,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use rustc_hash::FxHashMap;
 
-use super::LAST_TRIES;
 use super::stamp::StreamId;
 use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::shim::{AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
-
-/// A stamp older than all of these waits for the oldest, which costs only overlap.
-const EVENTS_KEPT: usize = 64;
+use crate::tuning::{EVENTS_KEPT, LAST_TRIES};
 
 pub(crate) const FOREIGN_CAPTURE: Error =
     Error::Capture("the stream is capturing, and not through Stream::capture");

@@ -22,12 +22,7 @@ pub(crate) use self::stream_ref::StreamRef;
 use crate::backend::{Driver, RawGraph, RawStream};
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
-
-/// Past this many closed lanes, a new stream takes one even if it has to wait behind its work.
-const BUSY_IDS_KEPT: usize = 32;
-/// How often a call is tried that cannot be left for later: the end of a capture, or a wait when
-/// the runtime ends, before its memory is leaked instead.
-const LAST_TRIES: usize = 3;
+use crate::tuning::{BUSY_IDS_KEPT, LAST_TRIES};
 
 pub(crate) struct Order {
     pub(crate) driver: Driver,

@@ -3,18 +3,19 @@
 use std::sync::OnceLock;
 
 use super::stamp::StreamId;
-
-/// Most programs have no more lanes than this, and theirs are found by arithmetic alone.
-const NEAR: usize = 32;
+use crate::tuning::INLINE_STREAMS;
 
 pub(crate) struct PerStream<T> {
-    near: Box<[OnceLock<T>; NEAR]>,
+    near: Box<[OnceLock<T>; INLINE_STREAMS]>,
     far: boxcar::Vec<T>,
 }
 
 impl<T> PerStream<T> {
     pub(crate) fn new() -> Self {
-        Self { near: Box::new([const { OnceLock::new() }; NEAR]), far: boxcar::Vec::new() }
+        Self {
+            near: Box::new([const { OnceLock::new() }; INLINE_STREAMS]),
+            far: boxcar::Vec::new(),
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -44,7 +45,7 @@ impl<T> PerStream<T> {
 
     #[cold]
     fn get_far(&self, stream: StreamId) -> &T {
-        &self.far[stream.index() - NEAR]
+        &self.far[stream.index() - INLINE_STREAMS]
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {

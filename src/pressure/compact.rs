@@ -13,13 +13,7 @@ use crate::error::{OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::Pool;
 use crate::space::{Cursor, Occupant, SpanId};
-
-/// Choosing a window visits every free span. So with very many, a window makes room for one more
-/// request for each this many, which keeps the choosing cheaper than the moving.
-const SPANS_PER_REQUEST: usize = 512;
-
-/// Evicting a byte and bringing it back costs more than moving this many, calls included.
-const MOVES_PER_EVICTION: usize = 16;
+use crate::tuning::{MOVES_PER_EVICTION, SPANS_PER_REQUEST};
 
 impl Ladder {
     /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If

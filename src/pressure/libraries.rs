@@ -2,7 +2,7 @@
 //! the runtime's back. Unlike an array's, their room has to go back to the driver.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gpugc_collector::Depth;
 
@@ -11,12 +11,7 @@ use super::{Attempt, Ladder};
 use crate::error::Result;
 use crate::resource::{Reclaimer, Resources};
 use crate::shim::sleep;
-
-/// What the first eviction for a library frees. Each further one doubles it.
-const FIRST_EVICTION: usize = 64 << 20;
-/// Once resources take this share of the budget, a new one displaces cached ones before arrays.
-const CACHE_SHARE: usize = 8;
-const NAP: Duration = Duration::from_micros(200);
+use crate::tuning::{COLLECTOR_NAP, FIRST_LIBRARY_EVICTION, RESOURCE_CACHE_SHARE};
 
 /// Held by the runtime's handles and its resource kinds, but not by streams. A dead resource may
 /// own a stream, so waiting for the last stream before destroying it would wait for ever.
@@ -69,7 +64,7 @@ impl Ladder {
         }
 
         self.collect(Depth::Young, attempt);
-        let caches_are_large = || self.resources.charges.now() > budget / CACHE_SHARE;
+        let caches_are_large = || self.resources.charges.now() > budget / RESOURCE_CACHE_SHARE;
         loop {
             if after_reaping()? {
                 return Ok(true);
@@ -101,7 +96,7 @@ impl Ladder {
             && !enough()
         {
             self.collectors.answer(self.memory.driver());
-            sleep(NAP);
+            sleep(COLLECTOR_NAP);
         }
     }
 
@@ -165,11 +160,11 @@ impl Ladder {
         let _bypass = memory.nurseries.bypass();
         pool.drain_all(memory);
         if let Some(round) = rung.checked_sub(4) {
-            let wanted = FIRST_EVICTION.saturating_mul(2usize.saturating_pow(round));
+            let wanted = FIRST_LIBRARY_EVICTION.saturating_mul(2usize.saturating_pow(round));
             let used = pool.pages.space.used_bytes().saturating_sub(wanted);
             // Other threads could bring arrays back for ever, so the doubling also ends it.
-            let may_evict =
-                self.settings.evict && wanted / 4 < pool.pages.peak_reserved.max(FIRST_EVICTION);
+            let may_evict = self.settings.evict
+                && wanted / 4 < pool.pages.peak_reserved.max(FIRST_LIBRARY_EVICTION);
             if !may_evict || self.evict_down_to(&mut pool, used, &mut attempt)? == 0 {
                 return Ok(false);
             }

@@ -1,6 +1,6 @@
 //! The ladder's rungs that find, grow or wait. Collection is in `pacing`.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::census::Census;
 use super::evict::Eviction;
@@ -13,24 +13,10 @@ use crate::order::Poller;
 use crate::shim::sleep;
 use crate::space::{Fenced, Fit, SpanId};
 use crate::sync::MutexGuard;
-
-/// Past this many dead bytes that other streams are still using, a request waits for them on the
-/// device rather than grow. The nursery limit lowers it.
-const MOST_BUSY_BYTES: usize = 1 << 30;
-/// It takes many threads to fill the budget with guards of less than this share of it.
-const LARGE_GUARD_DIVISOR: usize = 64;
-/// Eviction in vain moves less than the request, so only requests of this share are checked first.
-const LARGE_REQUEST_DIVISOR: usize = 8;
-/// How often eviction stands in for a compaction that would have made room.
-const CHEAP_ROUNDS: u32 = 3;
-/// A nursery sheds blocks at a miss once it holds over a page, and this share of what is reserved.
-const NURSERY_SHARE: usize = 32;
-/// Draining few blocks at first keeps an allocation short, and doubling keeps the searches few.
-const FIRST_DRAINED: usize = 16;
-/// With room for fewer pages than this, no page is spent on placing a block well.
-const FEW_PAGES: usize = 16;
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
+use crate::tuning::{
+    CHEAP_ROUNDS, FEW_PAGES, FIRST_DRAINED, LARGE_GUARD_SHARE, LARGE_REQUEST_SHARE, LONGEST_NAP,
+    MOST_BUSY_BYTES, NURSERY_SHARE, SHORTEST_NAP,
+};
 
 impl Ladder {
     /// A block that this stream need not wait for, or else the dead bytes that it would have to.
@@ -53,7 +39,7 @@ impl Ladder {
     fn pool_in_turn(&self, request: &mut Request) -> MutexGuard<'_, Pool> {
         let pool = self.memory.pool();
         let budget = pool.pages.limits.usable_budget();
-        let large = (budget / LARGE_GUARD_DIVISOR..=budget).contains(&request.len);
+        let large = (budget / LARGE_GUARD_SHARE..=budget).contains(&request.len);
         let crowded = pool.pages.space.used_bytes() + request.len > budget / 2;
         if !(request.for_guard && large && crowded && request.wait.turn.is_none()) {
             return pool;
@@ -184,8 +170,7 @@ impl Ladder {
                 return Ok(Some(take(&mut pool, span, request, "malloc/compacted")));
             }
             let capacity = pool.pages.space.used_bytes() + available;
-            if may_evict && !eviction.has_begun() && request.len >= capacity / LARGE_REQUEST_DIVISOR
-            {
+            if may_evict && !eviction.has_begun() && request.len >= capacity / LARGE_REQUEST_SHARE {
                 let census = Census::take(memory, &pool.pages);
                 if census.certainly_held(&pool.pages) + request.len > capacity {
                     attempt.report.held_too_much = true;

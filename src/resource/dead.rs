@@ -14,9 +14,7 @@ use crate::shim::sleep;
 use crate::space::Charges;
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
-
-const DEEPEST_NESTING: usize = 8;
-const NAP: Duration = Duration::from_micros(200);
+use crate::tuning::{COLLECTOR_NAP, DEEPEST_RESOURCE_NESTING};
 
 /// A kind's totals, which outlive it for as long as any of its resources does.
 pub(super) struct KindTotals {
@@ -191,7 +189,7 @@ impl Resources {
     pub(crate) fn drop_all_unused(&self) -> bool {
         let (before, start) = (self.destroyed.load(Relaxed), Instant::now());
         // One resource may own another. The rounds are bounded, as other threads may keep adding.
-        for _ in 0..DEEPEST_NESTING {
+        for _ in 0..DEEPEST_RESOURCE_NESTING {
             while self.drop_one_unused() {}
             if !self.finish_dead() {
                 break;
@@ -202,7 +200,7 @@ impl Resources {
             !reapers.is_empty() && !reapers.contains(&thread::id())
         };
         while others_are_busy() && start.elapsed() < self.patience {
-            sleep(NAP);
+            sleep(COLLECTOR_NAP);
         }
         self.destroyed.load(Relaxed) > before
     }

@@ -19,13 +19,9 @@ use crate::pressure::{IdleTrim, Ladder, ResourceOwner, Settings};
 use crate::size::Bytes;
 use crate::space::Limits;
 use crate::trace::AllocationLog;
+use crate::tuning::{DEFAULT_PATIENCE, LARGEST_DEFAULT_PAGE, PAGES_PER_BUDGET};
 
-/// Mapping costs about the same for any size of page, so larger ones are faster; at this many to
-/// the budget, a partly used one wastes at most 0.2% of it.
-const PAGES_PER_BUDGET: usize = 512;
-const LARGEST_DEFAULT_PAGE: usize = 32 << 20;
 const LARGEST_PAGE: usize = 1 << 30;
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A device, its kind, and why that is not CUDA if `Auto` fell back.
 type Opened = (Box<dyn Device>, Backend, Option<Arc<str>>);

@@ -7,12 +7,7 @@
 use super::tlsf::bin_of;
 use super::{Kind, NIL, Space, SpanId, Zone};
 use crate::order::Fences;
-
-/// How many spans of a request's own bin are tried before the higher bins.
-const NEAR_FITS: usize = 8;
-/// How many spans that are long enough are looked at before a search ends.
-const CANDIDATES: usize = 16;
-const LARGEST_SMALL_BLOCK: usize = 1 << 20;
+use crate::tuning::{FIT_CANDIDATES, LARGEST_SMALL_IMMOVABLE, NEAR_FITS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fit {
@@ -23,7 +18,7 @@ pub(crate) enum Fit {
 
 impl Fit {
     pub(super) fn zone(self, len: usize) -> Zone {
-        if self == Self::Tight && len <= LARGEST_SMALL_BLOCK { Zone::Small } else { Zone::Main }
+        if self == Self::Tight && len <= LARGEST_SMALL_IMMOVABLE { Zone::Small } else { Zone::Main }
     }
 }
 
@@ -79,7 +74,7 @@ impl Space {
     ) -> Option<SpanId> {
         let mut is_clear = |&span: &SpanId| clear(self.fences(span));
         let likeliest = self.likeliest_fit(len).filter(&mut is_clear);
-        likeliest.or_else(|| self.fits(len).take(CANDIDATES).find(is_clear))
+        likeliest.or_else(|| self.fits(len).take(FIT_CANDIDATES).find(is_clear))
     }
 
     /// The shortest span of the zone that fits and is `clear`, and the lowest of equals.
@@ -92,8 +87,8 @@ impl Space {
         let (mut best, mut refusals) = (None, 0);
         let lists = &self.lists[zone as usize];
         let mut next = lists.next_occupied(bin_of(len));
-        while let Some(bin) = next.filter(|_| refusals < CANDIDATES) {
-            for id in self.within(zone, bin).take(CANDIDATES) {
+        while let Some(bin) = next.filter(|_| refusals < FIT_CANDIDATES) {
+            for id in self.within(zone, bin).take(FIT_CANDIDATES) {
                 let span = self.span(id);
                 let rank = Some((self.is(span.next, Kind::Hole), span.len, span.address, id));
                 if span.len >= len && (best.is_none() || rank < best) {
@@ -105,7 +100,8 @@ impl Space {
             }
             next = lists.next_occupied(bin + 1);
         }
-        let missed = || self.fits_in(zone, len).take(CANDIDATES).find(|&id| clear(self.fences(id)));
+        let missed =
+            || self.fits_in(zone, len).take(FIT_CANDIDATES).find(|&id| clear(self.fences(id)));
         best.map(|(.., id)| id).or_else(missed)
     }
 }

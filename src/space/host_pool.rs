@@ -11,14 +11,9 @@ use super::{ALIGNMENT, Fenced, Kind, Space, Zone};
 use crate::error::{Error, Result};
 use crate::order::{Order, Poller};
 use crate::sync::{Mutex, Rank};
-
-const SMALLEST_SLAB: usize = 1 << 20;
-const LARGEST_SHARED_SLAB: usize = 64 << 20;
-/// A host that is this far ahead of the device waits for it, rather than pin more.
-const IN_FLIGHT_BYTES: usize = 64 << 20;
-const IN_FLIGHT_BUFFERS: usize = 8;
-/// How many of the oldest returned blocks are polled for each request.
-const POLLED: usize = 64;
+use crate::tuning::{
+    HOST_BLOCKS_POLLED, IN_FLIGHT_BUFFERS, IN_FLIGHT_BYTES, LARGEST_HOST_SLAB, SMALLEST_HOST_SLAB,
+};
 
 const DRIVER_REFUSED: &str = "the driver would pin no more";
 const LIMIT_REACHED: &str = "the spill limit is reached";
@@ -53,7 +48,7 @@ impl Ledger {
     fn release_finished(&mut self, order: &Order) {
         let mut poller = Poller::new(order, None);
         let mut position = 0;
-        while position < self.returned.len().min(POLLED) {
+        while position < self.returned.len().min(HOST_BLOCKS_POLLED) {
             if poller.is_clear(&self.returned[position].fences) {
                 self.release(position, order);
             } else {
@@ -142,7 +137,7 @@ impl HostPool {
     }
 
     fn take_piece(&self, wanted: usize, slack: usize, order: &Order) -> Result<Fenced> {
-        let len = wanted.min(LARGEST_SHARED_SLAB / 4);
+        let len = wanted.min(LARGEST_HOST_SLAB / 4);
         let cause = loop {
             let mut ledger = self.ledger.lock();
             if let Some(taken) = ledger.take_oldest(len, slack, order) {
@@ -174,7 +169,7 @@ impl HostPool {
         if room < len {
             return Ok(Some(LIMIT_REACHED));
         }
-        let size = ledger.reserved.clamp(SMALLEST_SLAB, LARGEST_SHARED_SLAB).max(len).min(room);
+        let size = ledger.reserved.clamp(SMALLEST_HOST_SLAB, LARGEST_HOST_SLAB).max(len).min(room);
         ledger.reserved += size;
         drop(ledger);
         order.driver.allocations.increment();

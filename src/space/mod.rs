@@ -25,11 +25,10 @@ pub(crate) use self::survey::{Cursor, Occupant};
 use self::tlsf::Tlsf;
 use crate::backend::{Address, os};
 use crate::order::{Fences, Order};
+use crate::tuning::CACHED_SPANS;
 
 /// Every block's address and length is a multiple of this, as `cuMemAlloc`'s addresses are.
 pub(crate) const ALIGNMENT: usize = 256;
-/// About as many spans as stay in a core's own cache, beside their arrays' headers.
-const CACHED_SPANS: usize = 1 << 13;
 
 pub(crate) type SpanId = u32;
 const NIL: SpanId = SpanId::MAX;

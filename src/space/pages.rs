@@ -14,10 +14,7 @@ use crate::backend::{Address, Device};
 use crate::error::{Error, Result};
 use crate::order::{Fences, Order};
 use crate::size::Bytes;
-
-/// Addresses are cheap, and spare ones let pages be mapped around blocks that cannot move.
-const ADDRESSES_PER_BYTE: usize = 8;
-const LARGEST_SHARED_SLAB: usize = 64 << 20;
+use crate::tuning::{ADDRESSES_PER_BYTE, LARGEST_DEVICE_SLAB};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -317,7 +314,7 @@ impl Pages {
 
     fn add_slab(&mut self, len: usize, room: usize, order: &Order) -> Result<Option<SpanId>> {
         let needed = self.pages_for(len);
-        let shared = self.whole((self.limits.budget / 16).min(LARGEST_SHARED_SLAB)).min(room);
+        let shared = self.whole((self.limits.budget / 16).min(LARGEST_DEVICE_SLAB)).min(room);
         let sizes = [(shared > needed).then_some(shared), (needed <= room).then_some(needed)];
         for size in sizes.into_iter().flatten() {
             order.driver.allocations.increment();

@@ -26,11 +26,9 @@ use crate::memory::{BlockAllocator, DeviceState};
 use crate::order::{KeepAlive, Recording, drop_owner};
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
+use crate::tuning::THREADS_KEPT;
 
 pub(crate) const NOT_CUDA: Error = Error::Unsupported("only the CUDA back end has CUDA objects");
-
-/// The per-thread stream keeps lanes for this many threads; one that comes back gets a new lane.
-const THREADS_KEPT: usize = 128;
 
 /// A queue of device work. Work on one stream runs in order, and the runtime orders work on
 /// different streams wherever it touches the same array.

@@ -4,8 +4,7 @@ mod allocation_log;
 mod timeline;
 
 pub(crate) use self::allocation_log::{AllocationLog, numbered};
+pub use self::timeline::Timeline;
 pub(crate) use self::timeline::{
     Bucket, Holding, Levels, Name, Peak, Piece, Series, TimelineRecorder,
 };
-
-pub use self::timeline::Timeline;

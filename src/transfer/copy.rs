@@ -10,12 +10,11 @@ use bytemuck::Pod;
 use crate::array::{Array, same_len};
 use crate::backend::{Direction, Transfer, os};
 use crate::error::{Error, Result};
-use crate::memory::{
-    ArrayHeader, CHUNK, Contents, DeviceState, HostBuffer, HostCopy, upload_slice,
-};
+use crate::memory::{ArrayHeader, Contents, DeviceState, HostBuffer, HostCopy, upload_slice};
 use crate::order::Fences;
 use crate::space::Fenced;
 use crate::stream::{Access, RawGuard, Stream};
+use crate::tuning::COPY_CHUNK;
 
 impl<T: Pod> Array<T> {
     /// Replaces the elements with a slice of the same length, in stream order.
@@ -129,7 +128,7 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
         Ok(())
     };
     let mut on_its_way = None;
-    for (chunk, from) in bytes.chunks_mut(CHUNK).zip((address..).step_by(CHUNK)) {
+    for (chunk, from) in bytes.chunks_mut(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
         let mut buffer = HostBuffer::new(memory, chunk.len())?;
         // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
         unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream_state) }?;

@@ -13,7 +13,7 @@
 //! take little of the time.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gpugc_collector::Depth;
 
@@ -22,19 +22,10 @@ use crate::log::event;
 use crate::pressure::{Attempt, Ladder};
 use crate::shim::sleep;
 use crate::thread;
-
-/// The fewest bytes between paced collections, unless a quarter of the budget is less.
-const SMALLEST_STEP: usize = 256 << 20;
-const LOOKS_PER_STEP: usize = 8;
-/// Collections aim to take under one part in this many of the time.
-const TIME_SHARE: u32 = 25;
-/// A collection this short costs less than the pages or the spill that it may save.
-const NEGLIGIBLE: Duration = Duration::from_micros(250);
-const SLOW_COLLECTIONS_PER_DOUBLING: u32 = 4;
-const MOST_DOUBLINGS: u32 = 4;
-/// How long other threads get to answer before their garbage is treated as live.
-const GRACE: Duration = Duration::from_millis(2);
-const GRACE_NAPS: u32 = 20;
+use crate::tuning::{
+    CHECKS_PER_STEP, COLLECTION_GRACE, COLLECTION_TIME_SHARE, GRACE_NAPS, MOST_STEP_DOUBLINGS,
+    NEGLIGIBLE_PAUSE, SLOW_COLLECTIONS_PER_DOUBLING, SMALLEST_COLLECTION_STEP,
+};
 
 #[derive(Default)]
 pub(crate) struct Pacer {
@@ -72,7 +63,8 @@ impl Ladder {
     pub(crate) fn ask_early(&self, bytes: usize) {
         if thread::has_allocated(bytes, self.look_every.load(Relaxed)) {
             let budget = self.memory.pool().pages.limits.budget;
-            self.look_every.store(SMALLEST_STEP.min(budget / 4) / LOOKS_PER_STEP, Relaxed);
+            self.look_every
+                .store(SMALLEST_COLLECTION_STEP.min(budget / 4) / CHECKS_PER_STEP, Relaxed);
             if self.collectors.any_deferred() {
                 self.collect_if_due(&mut Attempt::new(bytes));
             }
@@ -87,13 +79,14 @@ impl Ladder {
         let Gauge { allocated, budget, .. } = self.gauge();
         let deferred = self.collectors.any_deferred();
         let pacer = self.pacer.lock();
-        let smallest = SMALLEST_STEP.min(budget / 4);
-        let doublings = (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_DOUBLINGS);
+        let smallest = SMALLEST_COLLECTION_STEP.min(budget / 4);
+        let doublings =
+            (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_STEP_DOUBLINGS);
         let mut step = smallest.max(pacer.survived / 2).saturating_mul(1 << doublings);
         if deferred {
             // Leave it time to answer before the budget is full.
             step =
-                step.min(budget.saturating_sub(pacer.survived) / 2).max(smallest / LOOKS_PER_STEP);
+                step.min(budget.saturating_sub(pacer.survived) / 2).max(smallest / CHECKS_PER_STEP);
         }
         if allocated.saturating_sub(pacer.allocated) < step as u64 {
             return false;
@@ -131,7 +124,7 @@ impl Ladder {
             {
                 // Another thread may be waiting for this one in just the same way.
                 self.collectors.answer(self.memory.driver());
-                sleep(GRACE / GRACE_NAPS);
+                sleep(COLLECTION_GRACE / GRACE_NAPS);
             }
             attempt.asked = Some(asked);
         }
@@ -178,7 +171,8 @@ impl Pacer {
         let end = Instant::now();
         let pause = end - start;
         let since_last = self.last_end.replace(end).map(|last| end.saturating_duration_since(last));
-        let slow = pause > NEGLIGIBLE && since_last.is_some_and(|since| pause * TIME_SHARE > since);
+        let slow = pause > NEGLIGIBLE_PAUSE
+            && since_last.is_some_and(|since| pause * COLLECTION_TIME_SHARE > since);
         self.slow_in_a_row =
             if slow { self.slow_in_a_row.saturating_add(1) } else { self.slow_in_a_row / 2 };
         (self.survived, self.allocated) = (survived, allocated);
@@ -188,6 +182,7 @@ impl Pacer {
             return;
         }
         self.survived_full = survived;
-        self.next_full = (freed == 0 && pause > NEGLIGIBLE).then(|| end + pause * TIME_SHARE);
+        self.next_full =
+            (freed == 0 && pause > NEGLIGIBLE_PAUSE).then(|| end + pause * COLLECTION_TIME_SHARE);
     }
 }

@@ -13,10 +13,7 @@ use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::memory::{DeviceState, Holder, HostCopy, Pool};
 use crate::space::Owner;
-
-/// Evicting just enough would have compaction gather every free byte, moving nearly all the rest.
-/// So unless the request fits at once, up to this share of the budget more is evicted.
-const SURPLUS_DIVISOR: usize = 64;
+use crate::tuning::EVICTION_SURPLUS_SHARE;
 
 /// Arrays with their recency when they were entered, the oldest first.
 #[derive(Default)]
@@ -56,7 +53,7 @@ impl Ladder {
         (len, available): (usize, usize),
         report: &mut OutOfMemory,
     ) -> Result<bool> {
-        let surplus = len.min(pool.pages.limits.budget / SURPLUS_DIVISOR).max(1);
+        let surplus = len.min(pool.pages.limits.budget / EVICTION_SURPLUS_SHARE).max(1);
         let surplus = surplus.saturating_mul(2usize.saturating_pow(eviction.rounds));
         let wanted = len.saturating_sub(available).saturating_add(surplus);
         eviction.rounds += 1;

@@ -1,0 +1,217 @@
+//! Every constant that trades speed against memory, with its reason. None affects a result.
+
+use std::time::Duration;
+
+// Pages and fitting
+
+/// Mapping costs about the same for any size of page, so larger ones are faster. With this many
+/// to the budget, a partly used page wastes at most 0.2% of it.
+pub(crate) const PAGES_PER_BUDGET: usize = 512;
+
+/// Larger pages map little faster, and waste more around each pinned array.
+pub(crate) const LARGEST_DEFAULT_PAGE: usize = 32 << 20;
+
+/// Addresses reserved for each byte of the budget. They are cheap, and spare ones let pages be
+/// mapped around blocks that cannot move.
+pub(crate) const ADDRESSES_PER_BYTE: usize = 8;
+
+/// Without virtual memory, small blocks share slabs of up to this size. One live block keeps its
+/// whole slab from being given back.
+pub(crate) const LARGEST_DEVICE_SLAB: usize = 64 << 20;
+
+/// How many spans of a request's own size class are tried before the larger classes, whose spans
+/// all fit.
+pub(crate) const NEAR_FITS: usize = 8;
+
+/// How many fitting spans a search looks at, which keeps its time constant.
+pub(crate) const FIT_CANDIDATES: usize = 16;
+
+/// Immovable blocks up to this size get a region of their own, since among large blocks they would
+/// break up the free space for good.
+pub(crate) const LARGEST_SMALL_IMMOVABLE: usize = 1 << 20;
+
+/// With room for fewer pages than this, an immovable block takes any free span rather than a new
+/// page in its own region.
+pub(crate) const FEW_PAGES: usize = 16;
+
+/// About as many spans as fit in a core's cache beside their arrays' headers. Past this, freeing
+/// prefetches them.
+pub(crate) const CACHED_SPANS: usize = 1 << 13;
+
+/// Only batches up to this size are prefetched, since more would push the first out again.
+pub(crate) const MOST_PREFETCHED: usize = 32;
+
+// The nursery and dead blocks
+
+/// Bounds the time that draining one nursery takes.
+pub(crate) const MOST_NURSERY_BLOCKS: usize = 4096;
+
+/// A nursery gives up this many blocks at a time: enough to share the cost of one lock, and few
+/// enough to keep short the allocation that merges them.
+pub(crate) const SHED_TOGETHER: usize = 8;
+
+/// Small blocks fit between others, so a small miss does not make the nursery give up any.
+pub(crate) const LARGEST_MISS_WITHOUT_SHEDDING: usize = 256 << 10;
+
+/// A nursery sheds at a miss once it holds over a page and one part in this many of what is
+/// reserved. More would hide the free spans' true sizes, and memory would grow.
+pub(crate) const NURSERY_SHARE: usize = 32;
+
+/// Spare headers let a nursery miss skip the host's allocator. These are for one stream.
+pub(crate) const MOST_SPARES_IN_A_NURSERY: usize = 64;
+
+/// The spare headers that all streams share, which come to a few MiB.
+pub(crate) const MOST_SPARES_IN_THE_POOL: usize = 1 << 14;
+
+/// Bounds the time that the owner thread takes to empty a remote-free list.
+pub(crate) const MOST_REMOTE_FREES: usize = 1024;
+
+/// A nursery remembers about this many sizes that it has no block of, since most sizes come back.
+pub(crate) const IDLE_SIZES: usize = 2048;
+
+/// A miss first merges this many dead blocks, which keeps it short, and then twice as many each
+/// time, which keeps the searches few.
+pub(crate) const FIRST_DRAINED: usize = 16;
+
+/// Every slow allocation polls the pending blocks, so past this many the oldest is merged.
+pub(crate) const MOST_PENDING: usize = 256;
+
+/// Polling a stream costs a driver call. Once this many are found to be using their dead blocks,
+/// the rest are assumed to be.
+pub(crate) const MOST_BUSY_STREAMS: usize = 16;
+
+/// Once other streams are still using this many dead bytes, a request waits for them on the device
+/// rather than grow. A lower nursery limit lowers it.
+pub(crate) const MOST_BUSY_BYTES: usize = 1 << 30;
+
+// Streams
+
+/// The events that each stream keeps. An older stamp waits for the oldest, which costs only
+/// overlap.
+pub(crate) const EVENTS_KEPT: usize = 64;
+
+/// Past this many closed streams, a new stream reuses an id even if it must wait for that id's
+/// work.
+pub(crate) const BUSY_IDS_KEPT: usize = 32;
+
+/// Most programs have no more streams than this, so theirs are found in a plain array.
+pub(crate) const INLINE_STREAMS: usize = 32;
+
+/// CUDA's per-thread stream keeps its state for this many threads, since threads come and go
+/// unannounced. One that comes back gets a new state.
+pub(crate) const THREADS_KEPT: usize = 128;
+
+/// How often a driver call is tried if it cannot be left for later: ending a capture, or the last
+/// wait before the runtime's memory is released or leaked.
+pub(crate) const LAST_TRIES: usize = 3;
+
+// Collection
+
+/// The fewest bytes allocated between paced collections, unless a quarter of the budget is less.
+/// It bounds the garbage that a program without a budget piles up.
+pub(crate) const SMALLEST_COLLECTION_STEP: usize = 256 << 20;
+
+/// How often in each step a thread checks whether to ask the collectors that answer later.
+pub(crate) const CHECKS_PER_STEP: usize = 8;
+
+/// Collections aim to take under one part in this many of the time.
+pub(crate) const COLLECTION_TIME_SHARE: u32 = 25;
+
+/// A collection this short costs less than the pages or the spill that it may save.
+pub(crate) const NEGLIGIBLE_PAUSE: Duration = Duration::from_micros(250);
+
+/// The step doubles after this many slow collections in a row, so that one outlier changes nothing.
+pub(crate) const SLOW_COLLECTIONS_PER_DOUBLING: u32 = 4;
+
+/// Bounds the garbage that slow collections can leave waiting.
+pub(crate) const MOST_STEP_DOUBLINGS: u32 = 4;
+
+/// How long other threads get to collect before their garbage is moved or spilled as if it were
+/// live.
+pub(crate) const COLLECTION_GRACE: Duration = Duration::from_millis(2);
+
+/// How often that wait checks for answers.
+pub(crate) const GRACE_NAPS: u32 = 20;
+
+/// Once resources take one part in this many of the budget, a new one displaces cached resources
+/// rather than arrays.
+pub(crate) const RESOURCE_CACHE_SHARE: usize = 8;
+
+// Compaction and eviction
+
+/// Choosing what to slide visits every free span. So for each this many spans, a slide makes room
+/// for one more request, which keeps the choosing cheaper than the moving.
+pub(crate) const SPANS_PER_REQUEST: usize = 512;
+
+/// Evicting a byte and bringing it back costs more than moving this many, calls included.
+pub(crate) const MOVES_PER_EVICTION: usize = 16;
+
+/// How often one request may evict more in place of a long slide, before it accepts any slide.
+pub(crate) const CHEAP_ROUNDS: u32 = 3;
+
+/// Evicting just enough would make compaction gather every free byte, moving nearly all the rest.
+/// So unless the request fits at once, up to one part in this many of the budget more is evicted.
+pub(crate) const EVICTION_SURPLUS_SHARE: usize = 64;
+
+/// Only requests of one part in this many of the memory are checked for feasibility before
+/// evicting, since a small wasted eviction is cheap.
+pub(crate) const LARGE_REQUEST_SHARE: usize = 8;
+
+/// A library does not say how much it needs, so this much is evicted first, and then twice as much
+/// each time.
+pub(crate) const FIRST_LIBRARY_EVICTION: usize = 64 << 20;
+
+/// How far a slow allocation advances every thread's recency counter. It exceeds one thread's usual
+/// uses between two slow allocations, so that threads' counters stay comparable.
+pub(crate) const RECENCY_STEP: u64 = 1 << 16;
+
+// Host memory
+
+/// Slices are copied in chunks that are large enough for the link's full speed, and small enough
+/// that one travels while the next is filled.
+pub(crate) const COPY_CHUNK: usize = 8 << 20;
+
+/// Page-locking is slow, so a host pool starts with this much and doubles.
+pub(crate) const SMALLEST_HOST_SLAB: usize = 1 << 20;
+
+/// It doubles up to this, since one live block keeps its whole slab from being given back.
+pub(crate) const LARGEST_HOST_SLAB: usize = 64 << 20;
+
+/// Once the host is this many bytes ahead of the device, it waits rather than page-lock more.
+pub(crate) const IN_FLIGHT_BYTES: usize = 64 << 20;
+
+/// For large buffers the limit is this many of them, so that a pipeline of frames still overlaps.
+pub(crate) const IN_FLIGHT_BUFFERS: usize = 8;
+
+/// How many of the oldest returned blocks each request polls, which keeps its time constant.
+pub(crate) const HOST_BLOCKS_POLLED: usize = 64;
+
+// Waiting
+
+/// Longer than any kernel launch or ordinary collection, and short enough to notice a deadlock.
+pub(crate) const DEFAULT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Only guards of one part in this many of the budget queue for admission, since it would take
+/// very many threads to fill the budget with smaller ones.
+pub(crate) const LARGE_GUARD_SHARE: usize = 64;
+
+/// Long enough to make room and queue a kernel, and short enough that a stuck thread is not
+/// noticed.
+pub(crate) const ADMISSION_LEASE: Duration = Duration::from_millis(50);
+
+/// These add up to a second, in which the runtime can page-lock two GiB.
+pub(crate) const MOST_LEASE_EXTENSIONS: u32 = 20;
+
+/// Nothing signals the end of a guard, since that would slow the fast path, so waiters poll. They
+/// start at this interval, which is about a kernel launch or two.
+pub(crate) const SHORTEST_NAP: Duration = Duration::from_micros(20);
+
+/// The longest interval, which bounds the delay after a long wait.
+pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+/// The interval for polling other threads that are collecting or destroying resources.
+pub(crate) const COLLECTOR_NAP: Duration = Duration::from_micros(200);
+
+/// How many levels of resources that own resources one clean-up destroys. It is bounded because
+/// other threads may keep adding more.
+pub(crate) const DEEPEST_RESOURCE_NESTING: usize = 8;
