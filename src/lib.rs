@@ -42,6 +42,7 @@ mod runtime;
 mod shim;
 mod size;
 mod space;
+mod spill;
 mod stream;
 mod sync;
 mod table;

@@ -1,8 +1,9 @@
 //! The fast path for an array's death and for a nursery miss.
 
 use crate::log::event;
-use crate::memory::{ArrayHeader, is_idle_and_ready};
+use crate::memory::{ArrayHeader, Contents, Residency};
 use crate::order::Stamp;
+use crate::space::Block;
 use crate::stream::StreamState;
 
 /// Gives up an array's only handle, and returns its block's last work and length for the nursery.
@@ -15,11 +16,18 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
     let mut state = header.try_lock_fast()?;
     let home = state.home;
     // A weak handle may have been upgraded before the lock was ours.
-    if header.handles() != 1 || state.needs_reset() || !is_idle_and_ready(&mut state, home) {
+    if header.handles() != 1 || state.extras.is_some() || !state.is_idle_and_ready(home) {
         return None;
     }
-    let (span, len) = state.block.as_ref().map(|block| (block.span, block.len))?;
-    state.renew();
+    let Residency::Device(Block { span, len, .. }, ref mut contents) = state.residency else {
+        return None;
+    };
+    match contents {
+        Contents::Blank => {}
+        Contents::Dirty => *contents = Contents::Blank,
+        _ => return None,
+    }
+    state.generation += 1;
     header.note_death(span);
     Some((state.usage.collapse_in_order(home), len))
 }

@@ -8,7 +8,7 @@ use super::fast_path;
 use crate::error::Result;
 use crate::log::event;
 use crate::memory::{
-    ArrayHeader, Contents, DeadBlock, DeviceState, Disposal, HeaderRef, HostCopy, Request,
+    ArrayHeader, Backing, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency,
 };
 use crate::nursery::Offer;
 use crate::space::{ALIGNMENT, Fit};
@@ -108,7 +108,7 @@ impl Handle {
         let header = ArrayHeader::new(memory);
         let mut state = header.lock();
         state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
-        (state.host, state.contents) = (Some(HostCopy::Original(data)), Contents::Set);
+        state.residency = Residency::Elsewhere(Backing::Original(data));
         drop(state);
         Self::first(header)
     }

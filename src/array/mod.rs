@@ -167,7 +167,7 @@ impl<T: Pod> Array<T> {
     pub fn is_unique(&self) -> bool {
         self.handle.lock_unless_forked().is_some_and(|state| {
             let unwatched =
-                state.notes.as_ref().is_none_or(|notes| Arc::strong_count(&notes.watchers) == 1);
+                state.extras.as_ref().is_none_or(|extras| Arc::strong_count(&extras.watchers) == 1);
             self.handle.handles() == 1 && state.borrows.is_empty() && unwatched
         })
     }
@@ -243,7 +243,7 @@ impl<T> Array<T> {
     /// Names the array, with all its views, in reports.
     pub fn set_label(&self, label: &str) {
         if let Some(mut state) = self.handle.lock_unless_forked() {
-            state.notes.get_or_insert_default().label = Some(label.into());
+            state.extras.get_or_insert_default().label = Some(label.into());
         }
     }
 

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::Array;
 use crate::error::{Error, Result};
-use crate::memory::{Contents, HostCopy, Request};
+use crate::memory::Request;
 use crate::space::Fit;
 use crate::stream::{Stream, UnusedBlock, obtain};
 
@@ -37,19 +37,15 @@ impl<T: Pod> Array<T> {
     }
 
     fn free(&self, keep_original: bool) {
-        let Some(mut state) = self.handle.lock_unless_forked() else { return };
-        let memory = &self.handle.memory;
-        if !(keep_original && matches!(state.host, Some(HostCopy::Original(_)))) {
-            state.contents = Contents::Freed;
-            state.drop_host_copy(memory);
+        let header = &self.handle;
+        if !header.memory.driver().forked() {
+            header.lock_settled().free(keep_original, header.index, &header.memory);
         }
-        state.unwanted = true;
-        state.settle(self.handle.index, memory);
     }
 
     /// Whether the array has a block on the device at this moment.
     pub fn is_resident(&self) -> bool {
-        self.handle.lock_unless_forked().is_some_and(|state| state.block.is_some())
+        self.handle.lock_unless_forked().is_some_and(|state| state.block().is_some())
     }
 
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
@@ -60,16 +56,15 @@ impl<T: Pod> Array<T> {
         let mut granted = UnusedBlock { memory, block: None };
         header.touch();
         loop {
-            let mut state = header.lock();
-            if state.contents == Contents::Freed {
+            let state = header.lock_settled();
+            if state.residency.is_freed() {
                 return Err(Error::Freed);
             }
-            if state.block.is_some() || state.capacity == 0 {
+            if state.block().is_some() || state.capacity == 0 {
                 return Ok(());
             }
             if let Some(fenced) = granted.block.take() {
-                state.load(fenced, None, memory)?;
-                drop(state);
+                drop(header.load(state, fenced, None)?);
                 memory.sample();
                 return Ok(());
             }
@@ -88,13 +83,13 @@ impl<T: Pod> Array<T> {
     pub fn evict(&self) -> Result<bool> {
         let memory = &self.handle.memory;
         memory.driver().check()?;
-        let mut state = self.handle.lock();
-        if state.contents == Contents::Freed {
+        let mut state = self.handle.lock_settled();
+        if state.residency.is_freed() {
             return Err(Error::Freed);
         }
         if let Some(fenced) = state.evict(memory)? {
             memory.give_up(fenced, None);
         }
-        Ok(state.block.is_none())
+        Ok(state.block().is_none())
     }
 }

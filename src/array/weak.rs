@@ -29,7 +29,7 @@ impl<T: Pod> Array<T> {
     pub fn downgrade(&self) -> WeakArray<T> {
         let (generation, watcher) =
             self.handle.lock_unless_forked().map_or_else(Default::default, |mut state| {
-                (state.generation, Arc::clone(&state.notes.get_or_insert_default().watchers))
+                (state.generation, Arc::clone(&state.extras.get_or_insert_default().watchers))
             });
         let (memory, index) = (Arc::downgrade(&self.handle.memory), self.handle.index);
         let Self { start, len, whole, element, .. } = *self;

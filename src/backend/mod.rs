@@ -152,3 +152,16 @@ pub(crate) struct Transfer {
     pub(crate) from: Address,
     pub(crate) len: usize,
 }
+
+impl Transfer {
+    /// A copy to the device if `direction` is [`Direction::Up`], and otherwise to the host.
+    pub(crate) fn with_host(
+        direction: Direction,
+        host: Address,
+        device: Address,
+        len: usize,
+    ) -> Self {
+        let (to, from) = if direction == Direction::Up { (device, host) } else { (host, device) };
+        Self { direction, to, from, len }
+    }
+}

@@ -90,7 +90,7 @@ impl Runtime {
         }
         let mut report =
             Report { device: self.device_name().into(), stats: self.stats(), ..Report::default() };
-        report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block {
+        report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block() {
             None => report.off_device_bytes += state.capacity,
             Some(_) if state.is_pinned() => report.pinned_bytes += state.capacity,
             Some(_) if !state.borrows.is_empty() => report.guarded_bytes += state.capacity,

@@ -150,7 +150,7 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
     for header in rt.memory().table.iter() {
         let Some(held) = holdings.get(&id(Arc::as_ptr(&header))) else { continue };
         let state = header.lock();
-        let Some(bytes) = state.block.as_ref().map(|block| block.len) else { continue };
+        let Some(bytes) = state.block().map(|block| block.len) else { continue };
         match (held.owner, held.nearest) {
             _ if held.handles < header.handles() || state.is_pinned() => {}
             (Owner::Root(root), Some(place)) => {

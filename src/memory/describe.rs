@@ -6,23 +6,28 @@ use std::collections::BinaryHeap;
 use super::DeviceState;
 use super::borrows::Holder;
 use super::header::ArrayHeader;
-use super::state::{ArrayState, Contents};
+use super::residency::Residency;
+use super::state::ArrayState;
 use crate::info::ArrayInfo;
 
 impl ArrayHeader {
     /// Whether it is a live array that holds memory, on the device or the host.
     pub(crate) fn holds_data(&self, state: &ArrayState) -> bool {
         let alive = self.handles() > 0 || !state.borrows.is_empty();
-        alive && state.capacity > 0 && (state.contents != Contents::Freed || state.block.is_some())
+        alive && state.capacity > 0 && !matches!(state.residency, Residency::Freed)
     }
 
     pub(crate) fn describe(&self, state: &ArrayState) -> ArrayInfo {
         let source = self.source().map(|source| format!("{}:{}", source.file(), source.line()));
         ArrayInfo {
             bytes: state.capacity,
-            label: state.notes.as_ref().and_then(|notes| notes.label.as_deref()).map(String::from),
+            label: state
+                .extras
+                .as_ref()
+                .and_then(|extras| extras.label.as_deref())
+                .map(String::from),
             source: source.unwrap_or_default(),
-            resident: state.block.is_some(),
+            resident: state.block().is_some(),
             handles: self.handles(),
             guarded: state.borrows.iter().any(|record| matches!(record.holder, Holder::Guard(_))),
             pinned: state.is_pinned(),
@@ -43,7 +48,7 @@ impl DeviceState {
             if header.holds_data(&state) {
                 visit(&state);
                 largest.push(Reverse((
-                    state.block.is_some(),
+                    state.block().is_some(),
                     state.capacity,
                     Reverse(header.index),
                 )));

@@ -14,15 +14,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use super::fast_path::FastPathState;
-use super::state::ArrayState;
+use super::residency::Residency;
+use super::state::{ArrayState, FastPathState};
 use super::{DeadBlock, DeviceState};
 use crate::backend::os;
 use crate::log::event;
 use crate::order::{Stamp, StreamId};
-use crate::shim::{AtomicU64, AtomicUsize};
+use crate::shim::{AtomicU64, AtomicUsize, sleep};
 use crate::space::{Block, Owner, SpanId};
-use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
+use crate::sync::{Mutex, MutexGuard, Rank, Ranked, SilentGuard};
+use crate::tuning::SHORTEST_NAP;
 
 pub(crate) type Source = &'static Location<'static>;
 
@@ -61,6 +62,19 @@ impl ArrayHeader {
         let mut state = self.state.lock();
         state.fast_path = FastPathState::UNCHECKED;
         state
+    }
+
+    /// As [`lock`](Self::lock), once the array is not in transit.
+    pub(crate) fn lock_settled(&self) -> MutexGuard<'_, ArrayState> {
+        loop {
+            let _order_check = Ranked::new(Rank::Transit).enter();
+            let state = self.lock();
+            if !matches!(state.residency, Residency::InTransit) {
+                return state;
+            }
+            drop((_order_check, state));
+            sleep(SHORTEST_NAP);
+        }
     }
 
     #[inline(always)]
@@ -127,7 +141,7 @@ impl ArrayHeader {
     fn die(&self, state: &mut ArrayState) -> Disposal {
         state.reset(&self.memory);
         self.memory.record(|log, driver| log.freed(self.index, driver));
-        let Some(Block { span, len, .. }) = state.block else {
+        let Some(&Block { span, len, .. }) = state.block() else {
             return Disposal::Header(state.home);
         };
         self.note_death(span);

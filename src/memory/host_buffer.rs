@@ -55,12 +55,8 @@ impl<M: Deref<Target = DeviceState>> HostBuffer<M> {
         let Some(Fenced { block, fences }) = &mut self.fenced else {
             return Ok(Stamp::new(stream, 0));
         };
-        let (to, from) = match direction {
-            Direction::Up => (device_address, block.address),
-            _ => (block.address, device_address),
-        };
         order.wait_all(stream, fences)?;
-        let copy = Transfer { direction, to, from, len };
+        let copy = Transfer::with_host(direction, block.address, device_address, len);
         // SAFETY: the caller vouches for the device's side, and the fences order the buffer's.
         order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })?;
         let stamp = order.stamp_eagerly(stream);

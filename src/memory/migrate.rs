@@ -1,79 +1,113 @@
-//! Moves an array's data: to the device, to the host, or within the device.
+//! Moves an array's contents: to the device, off it, or within it.
 //!
-//! Each is stream work like any other, so the host does not wait. Spills go down and come up on
-//! two streams of the runtime's, to use both directions of the link at once. A step that fails
-//! leaves the data where it was.
+//! Each is stream work like any other, so the host need not wait for the device. Spills go down and
+//! come up on two streams of the runtime's own, to use both directions of the link at once. A step
+//! that fails leaves the contents where they were.
 
+use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::DeviceState;
+use super::header::ArrayHeader;
 use super::host_buffer::upload_slice;
-use super::state::{ArrayState, Contents, HostCopy};
-use crate::backend::{Address, Direction, Transfer};
+use super::residency::{Backing, Contents, Residency};
+use super::state::ArrayState;
+use crate::backend::{Direction, Transfer};
 use crate::error::Result;
-use crate::log::event;
-use crate::order::{Fences, StreamId};
-use crate::space::{Fenced, Owner, Space, SpanId};
+use crate::log::{DeferredLogs, event};
+use crate::order::StreamId;
+use crate::space::{Block, Fenced, Owner, Space, SpanId};
+use crate::sync::{MutexGuard, Rank, Ranked};
 
-impl ArrayState {
-    /// Takes a block, and fills it from the host's copy. Original data goes up on `user` if that
-    /// is given, where it holds up no other stream's uploads.
-    pub(crate) fn load(
-        &mut self,
+impl ArrayHeader {
+    /// Gives a block to an array that has none, and fills it from the backing.
+    ///
+    /// Copying the caller's data can take seconds, so the array is in transit meanwhile and its
+    /// lock is released. That data goes up on `user` if one is given, where it holds up no other
+    /// stream's uploads; the caller keeps a capture from beginning there.
+    pub(crate) fn load<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, ArrayState>,
         mut fenced: Fenced,
         user: Option<StreamId>,
-        memory: &DeviceState,
-    ) -> Result<()> {
-        let (order, address) = (&memory.order, fenced.block.address);
-        let Some(host) = &mut self.host else {
-            self.set_block(fenced);
-            return Ok(());
-        };
-        let stream =
-            user.filter(|_| matches!(host, HostCopy::Original(_))).unwrap_or(memory.own_streams.up);
-        memory.traffic.loading.fetch_add(1, Relaxed);
-        let loaded = order.wait_all(stream, &fenced.fences).and_then(|()| match host {
-            HostCopy::Original(data) => {
-                upload_slice(memory, (**data).as_ref(), address, stream, || ())
+    ) -> Result<MutexGuard<'a, ArrayState>> {
+        let memory = &*self.memory;
+        let mut backing = match mem::replace(&mut state.residency, Residency::InTransit) {
+            Residency::Elsewhere(backing) => backing,
+            blank => {
+                state.residency = blank;
+                state.set_block(fenced);
+                return Ok(state);
             }
-            HostCopy::Spill(pieces) => copy_pieces(memory, Direction::Up, pieces, address),
-        });
-        memory.traffic.loading.fetch_sub(1, Relaxed);
-        let stamp = order.stamp_eagerly(stream);
-        if let Err(error) = loaded {
-            fenced.fences.add(stamp);
+        };
+        // A subscriber that used this array now would wait for its own thread.
+        let _transit = (Ranked::new(Rank::Transit).enter_without_waiting(), DeferredLogs::new());
+        drop(state);
+        let uploaded = upload(memory, &mut backing, &mut fenced, user);
+        let mut state = self.lock();
+        if let Err(error) = uploaded {
+            state.residency = Residency::Elsewhere(backing);
             memory.give_up(fenced, None);
             return Err(error);
         }
-        if let Some(user) = user.filter(|&user| user != stream) {
-            // An event here lets the arrays used so far be evicted without waiting for this one.
-            order.stamp_eagerly(user);
+        state.residency = Residency::Device(fenced.block, Contents::Clean(backing));
+        state.usage.writes = fenced.fences;
+        Ok(state)
+    }
+}
+
+/// Fills a block, and leaves the work on it in its fences, even after an error.
+fn upload(
+    memory: &DeviceState,
+    backing: &mut Backing,
+    Fenced { block, fences }: &mut Fenced,
+    user: Option<StreamId>,
+) -> Result<()> {
+    let order = &memory.order;
+    let stream =
+        user.filter(|_| matches!(backing, Backing::Original(_))).unwrap_or(memory.own_streams.up);
+    memory.traffic.loading.fetch_add(1, Relaxed);
+    let queued = order.wait_all(stream, fences).and_then(|()| match backing {
+        Backing::Original(data) => {
+            upload_slice(memory, (**data).as_ref(), block.address, stream, || ())
         }
-        event!(TRACE, "load", bytes = fenced.block.len);
-        memory.traffic.loaded.fetch_add(fenced.block.len as u64, Relaxed);
-        self.set_block(Fenced { block: fenced.block, fences: stamp.into() });
-        Ok(())
+        // SAFETY: the block is the array's size, the stream is behind its fences, and it is stamped
+        // below.
+        Backing::Spill(spill) => unsafe {
+            memory.spills.copy(Direction::Up, spill, block.address, stream, order)
+        },
+    });
+    memory.traffic.loading.fetch_sub(1, Relaxed);
+    let stamp = order.stamp_eagerly(stream);
+    queued.inspect_err(|_| fences.add(stamp))?;
+    *fences = stamp.into();
+    if let Some(user) = user.filter(|&user| user != stream) {
+        // An event here lets the arrays used so far be evicted without waiting for this one.
+        order.stamp_eagerly(user);
     }
+    event!(TRACE, "load", bytes = block.len);
+    memory.traffic.loaded.fetch_add(block.len as u64, Relaxed);
+    Ok(())
+}
 
-    /// Whether giving up the block would take a copy.
-    pub(crate) fn is_dirty(&self) -> bool {
-        self.contents == Contents::Set && self.host.is_none()
-    }
-
-    /// Gives up the block of an array with no claims, saving its contents if need be.
+impl ArrayState {
+    /// Gives up the block of an array with no borrows, after spilling its contents if it is dirty.
     pub(crate) fn evict(&mut self, memory: &DeviceState) -> Result<Option<Fenced>> {
-        let Some(block) = self.block.as_ref().filter(|_| self.borrows.is_empty()) else {
+        let Residency::Device(block, contents) = &mut self.residency else { return Ok(None) };
+        if !self.borrows.is_empty() {
             return Ok(None);
-        };
+        }
         let (order, down, len) = (&memory.order, memory.own_streams.down, block.len);
-        if self.is_dirty() {
-            let mut pieces = memory.spills.take_pieces(len, order)?;
-            let saved = (order.wait_all(down, &self.usage.writes))
-                .and_then(|()| copy_pieces(memory, Direction::Down, &mut pieces, block.address));
+        if let Contents::Dirty = contents {
+            let mut spill = memory.spills.reserve(len, order)?;
+            // SAFETY: the stream is behind the writes to the block, which is stamped below.
+            let saved = order.wait_all(down, &self.usage.writes).and_then(|()| unsafe {
+                memory.spills.copy(Direction::Down, &mut spill, block.address, down, order)
+            });
             self.usage.read(order.stamp(down), saved.is_ok());
             order.stamp_eagerly(down);
-            self.host = Some(HostCopy::Spill(pieces));
-            saved.inspect_err(|_| self.drop_host_copy(memory))?;
+            *contents = Contents::Clean(Backing::Spill(Box::new(spill)));
+            saved.inspect_err(|_| self.residency.drop_backing(&memory.spills))?;
         }
         event!(DEBUG, "evict", bytes = len);
         memory.traffic.evicted.fetch_add(len as u64, Relaxed);
@@ -89,9 +123,10 @@ impl ArrayState {
         space: &mut Space,
         memory: &DeviceState,
     ) -> Result<Option<SpanId>> {
-        let Some(block) = self.block.as_ref().filter(|_| self.borrows.is_empty()) else {
+        let Residency::Device(block, _) = &mut self.residency else { return Ok(None) };
+        if !self.borrows.is_empty() {
             return Ok(None);
-        };
+        }
         let (order, stream, len) = (&memory.order, memory.own_streams.moves, block.len);
         let (to, from) = (space.address(target), block.address);
         order.wait_all(stream, space.fences(target))?;
@@ -101,38 +136,12 @@ impl ArrayState {
         // below put all later work behind the copy.
         order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })?;
         let stamp = order.stamp(stream);
-        if let Some(block) = self.block.take() {
-            space.release(Fenced { block, fences: stamp.into() }, order);
-        }
-        self.block = Some(space.take(target, len, owner).block);
+        // The old span is freed first, since the new one may overlap it.
+        let old = Block { span: block.span, address: from, len };
+        space.release(Fenced { block: old, fences: stamp.into() }, order);
+        *block = space.take(target, len, owner).block;
         self.usage.supersede(stamp);
         memory.traffic.moved.fetch_add(len as u64, Relaxed);
         Ok(Some(target))
     }
-}
-
-/// Copies between a block and the pieces of its spill, on the runtime's stream for that direction.
-/// The caller has put that stream behind the block's fences, and stamps the block.
-fn copy_pieces(
-    memory: &DeviceState,
-    direction: Direction,
-    pieces: &mut [Fenced],
-    mut address: Address,
-) -> Result<()> {
-    let order = &memory.order;
-    let stream =
-        if direction == Direction::Up { memory.own_streams.up } else { memory.own_streams.down };
-    for Fenced { block, fences } in pieces {
-        let (to, from) = match direction {
-            Direction::Up => (address, block.address),
-            _ => (block.address, address),
-        };
-        order.wait_all(stream, fences)?;
-        let copy = Transfer { direction, to, from, len: block.len };
-        // SAFETY: the stream is behind all work on both ranges, and both are stamped after it.
-        order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })?;
-        *fences = Fences::from(order.stamp(stream));
-        address += block.len;
-    }
-    Ok(())
 }

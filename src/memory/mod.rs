@@ -6,12 +6,12 @@
 mod admission;
 mod borrows;
 mod describe;
-mod fast_path;
 mod header;
 mod host_buffer;
 mod migrate;
 mod pool;
 mod request;
+mod residency;
 mod state;
 mod stats;
 mod usage;
@@ -22,12 +22,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
 pub(crate) use self::borrows::{BorrowRecord, Holder, Place};
-pub(crate) use self::fast_path::{FastPathState, is_idle_and_ready};
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
 pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::request::{BlockAllocator, Request, WaitState};
-pub(crate) use self::state::{ArrayState, Contents, HostCopy};
+pub(crate) use self::residency::{Backing, Contents, Residency};
+pub(crate) use self::state::{ArrayState, FastPathState};
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::log::event;
@@ -35,6 +35,7 @@ use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
 use crate::shim::AtomicU64;
 use crate::space::{Fenced, HostPool, Limits, Occupant, Pages, SpanId};
+use crate::spill::Spills;
 use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
 use crate::thread;
@@ -73,7 +74,7 @@ pub(crate) struct DeviceState {
     pub(crate) nurseries: Nurseries<DeadBlock, Arc<ArrayHeader>>,
     pub(crate) own_streams: OwnStreams,
     pub(crate) staging: HostPool,
-    pub(crate) spills: HostPool,
+    pub(crate) spills: Spills,
     pub(crate) admission: AdmissionQueue,
     pub(crate) traffic: Traffic,
     pub(crate) timeline: Option<Box<TimelineRecorder>>,
@@ -122,7 +123,7 @@ impl DeviceState {
             nurseries,
             own_streams,
             staging: HostPool::new(usize::MAX),
-            spills: HostPool::new(spill_limit),
+            spills: Spills::new(spill_limit),
             admission: AdmissionQueue::new(),
             traffic: Traffic::default(),
             timeline: timeline.then(|| Box::new(TimelineRecorder::new())),
@@ -144,7 +145,7 @@ impl DeviceState {
     ) -> Option<R> {
         let header = self.table.get(occupant.owner)?;
         let mut state = header.lock();
-        let holds_it = state.block.as_ref().is_some_and(|block| block.span == occupant.span);
+        let holds_it = state.block().is_some_and(|block| block.span == occupant.span);
         holds_it.then(|| visit(&header, &mut state))
     }
 
@@ -223,7 +224,7 @@ impl Drop for DeviceState {
         unsafe {
             self.pool().pages.release_all(&self.order);
             self.staging.release_all(&self.order);
-            self.spills.release_all(&self.order);
+            self.spills.tiers().for_each(|tier| tier.release_all(&self.order));
         }
     }
 }

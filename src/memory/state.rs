@@ -1,87 +1,96 @@
-//! What an array's lock protects: where its data is, who holds it, and what work it awaits.
+//! What an array's lock protects: where its contents are, who has borrowed it, and what work is
+//! queued on it.
 //!
-//! This one state arbitrates guard, move, evict and free. A block moves or leaves only under the
-//! lock and with no claim on it; a claim is made only under the lock and with a block.
+//! This one state arbitrates between guards, moves, evictions and frees. A block moves or leaves
+//! only under the lock and with no borrow; a borrow begins only under the lock and with a block.
 
 use std::mem;
 use std::sync::Arc;
 
 use super::DeviceState;
 use super::borrows::{BorrowRecord, Borrows, Holder, Place};
-use super::fast_path::FastPathState;
+use super::residency::{Contents, Residency};
 use super::usage::Usage;
 use crate::order::StreamId;
 use crate::space::{Block, Fenced, Owner};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Contents {
-    /// Never seen by anyone, so there is nothing to preserve.
-    Blank,
-    Set,
-    Freed,
-}
-
-/// A copy on the host. While there is one, the device's copy is the same, or absent.
-pub(crate) enum HostCopy {
-    /// The data that the array was made from.
-    Original(Box<dyn AsRef<[u8]> + Send>),
-    /// Pieces of pinned memory, in order.
-    Spill(Vec<Fenced>),
-}
-
-/// In this order, so that what an array's birth and death touch comes first.
+/// The fields that allocating and dropping touch come first, to share few cache lines.
 #[repr(C)]
 pub(crate) struct ArrayState {
-    pub(crate) contents: Contents,
-    /// The block was left unloaded for an overwrite that has not been committed.
-    pub(crate) unloaded: bool,
-    /// The block is to go as soon as no claim is left.
-    pub(crate) unwanted: bool,
-    /// The lane that used it last, whose nursery gets the block.
+    /// The stream that used it last, whose nursery gets the block.
     pub(crate) home: StreamId,
-    /// What the short paths have found out. Any other taker of the lock resets it.
     pub(crate) fast_path: FastPathState,
-    /// The length of its block, when it has one.
+    /// The length of its block, whether or not it has one now.
     pub(crate) capacity: usize,
-    pub(crate) block: Option<Block>,
+    pub(crate) residency: Residency,
     pub(crate) usage: Usage,
-    /// Tells the array from others that have had this header.
+    /// Tells the array from earlier and later ones that have this header.
     pub(crate) generation: u64,
-    pub(crate) host: Option<HostCopy>,
-    pub(crate) notes: Option<Box<Notes>>,
+    pub(crate) extras: Option<Box<Extras>>,
     pub(crate) borrows: Borrows,
 }
 
-/// What few arrays have.
+/// What only a few arrays have.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct Extras {
     pub(crate) label: Option<Box<str>>,
-    /// Shared with each weak handle, to count them.
+    /// Each weak handle has a clone, so that they can be counted.
     pub(crate) watchers: Arc<()>,
 }
 
+/// Caches the fast path's checks, since instruction count dominates there.
+///
+/// It names the stream, if any, for which the array is *ready*: it is resident and wanted, that
+/// stream is its home and already follows all work on it, and its only borrow, if it has one, was
+/// made by the fast path. Any other code that takes the array's lock resets it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FastPathState(pub(crate) StreamId);
+
+impl FastPathState {
+    /// The first stream is the runtime's own and takes no guards, so its id can mean "none".
+    pub(crate) const UNCHECKED: Self = Self(StreamId(0));
+}
+
 impl ArrayState {
-    pub(crate) fn new(generation: u64, home: StreamId) -> Self {
+    pub(super) fn new(generation: u64, home: StreamId) -> Self {
         Self {
-            capacity: 0,
-            block: None,
-            host: None,
-            contents: Contents::Blank,
-            unloaded: false,
-            unwanted: false,
-            borrows: Borrows::default(),
             home,
             fast_path: FastPathState::UNCHECKED,
+            capacity: 0,
+            residency: Residency::Blank,
             usage: Usage::default(),
             generation,
-            notes: None,
+            extras: None,
+            borrows: Borrows::default(),
         }
     }
 
     #[inline(always)]
+    pub(crate) fn block(&self) -> Option<&Block> {
+        self.residency.block()
+    }
+
+    /// Whether the array has no borrow, and is [ready](FastPathState) for the stream.
+    #[inline(always)]
+    pub(crate) fn is_idle_and_ready(&mut self, stream: StreamId) -> bool {
+        use Contents::{Blank, Clean, Dirty};
+        if !self.borrows.is_empty() || FastPathState(stream) == FastPathState::UNCHECKED {
+            return false;
+        }
+        if self.fast_path != FastPathState(stream) {
+            let wanted = matches!(self.residency, Residency::Device(_, Blank | Dirty | Clean(_)));
+            if !(wanted && self.usage.is_ordered_for(stream)) {
+                return false;
+            }
+            (self.fast_path, self.home) = (FastPathState(stream), stream);
+        }
+        true
+    }
+
+    /// Even a reader may look at a blank array, so its contents must be preserved from then on.
     pub(crate) fn add_borrow(&mut self, record: BorrowRecord) -> Place {
-        if self.contents == Contents::Blank {
-            self.contents = Contents::Set;
+        if let Residency::Device(_, contents @ Contents::Blank) = &mut self.residency {
+            *contents = Contents::Dirty;
         }
         self.borrows.add(record)
     }
@@ -91,71 +100,51 @@ impl ArrayState {
         self.borrows.iter().any(|record| !matches!(record.holder, Holder::Guard(_)))
     }
 
-    /// Whatever comes first on the block inherits its fences.
+    /// Takes a block without filling it. The first work on the array will follow the block's
+    /// fences.
     #[inline]
     pub(crate) fn set_block(&mut self, Fenced { block, fences }: Fenced) {
         self.capacity = block.len;
-        self.block = Some(block);
+        self.residency.set_block(block);
         self.usage.writes = fences;
     }
 
     #[inline(always)]
-    pub(crate) fn take_block(&mut self) -> Option<Fenced> {
-        (self.unloaded, self.unwanted) = (false, false);
+    pub(super) fn take_block(&mut self) -> Option<Fenced> {
+        let block = self.residency.take_block()?;
         self.usage.collapse();
-        let fences = mem::take(&mut self.usage.writes);
-        Some(Fenced { block: self.block.take()?, fences })
+        Some(Fenced { block, fences: mem::take(&mut self.usage.writes) })
     }
 
-    pub(crate) fn drop_host_copy(&mut self, memory: &DeviceState) {
-        if let Some(HostCopy::Spill(pieces)) = self.host.take() {
-            pieces.into_iter().for_each(|piece| memory.spills.give(piece));
-        }
-    }
-
-    /// Makes the block the only copy, as a write is about to.
-    #[inline]
-    pub(crate) fn mark_written(&mut self, memory: &DeviceState) {
-        self.drop_host_copy(memory);
-        self.unloaded = false;
-        self.unwanted = self.contents == Contents::Freed;
-    }
-
-    /// Gives up a block that is unwanted or holds nothing, once no claim is left.
-    #[inline(always)]
-    pub(crate) fn settle(&mut self, owner: Owner, memory: &DeviceState) {
-        if (self.unwanted || self.unloaded) && self.borrows.is_empty() {
-            self.give_up_block(owner, memory);
-        }
-    }
-
-    #[cold]
-    fn give_up_block(&mut self, owner: Owner, memory: &DeviceState) {
-        if self.unwanted {
+    /// Carries out `unsafe_free` or, without `keep_original`, `discard`.
+    pub(crate) fn free(&mut self, keep_original: bool, owner: Owner, memory: &DeviceState) {
+        self.residency.free(keep_original, &memory.spills);
+        if self.block().is_none() {
             memory.record(|log, driver| log.freed(owner, driver));
+        }
+        self.release_unneeded_block(owner, memory);
+    }
+
+    /// Gives up a block that only borrows were keeping, if none is left.
+    pub(crate) fn release_unneeded_block(&mut self, owner: Owner, memory: &DeviceState) {
+        match &self.residency {
+            _ if !self.borrows.is_empty() => return,
+            Residency::Device(_, Contents::Unloaded(_)) => {}
+            Residency::Device(_, Contents::Unwanted(_) | Contents::Freed) => {
+                memory.record(|log, driver| log.freed(owner, driver));
+            }
+            _ => return,
         }
         if let Some(fenced) = self.take_block() {
             memory.give_up(fenced, Some(self.home));
         }
     }
 
-    /// Leaves a dead array's header as a new array's should be, block and all.
-    pub(crate) fn reset(&mut self, memory: &DeviceState) {
+    /// Makes a dead array's state that of a new array, which keeps the block.
+    pub(super) fn reset(&mut self, memory: &DeviceState) {
         self.usage.collapse();
-        self.drop_host_copy(memory);
-        self.notes = None;
-        (self.unloaded, self.unwanted) = (false, false);
-        self.renew();
-    }
-
-    #[inline(always)]
-    pub(crate) fn needs_reset(&self) -> bool {
-        self.host.is_some() || self.notes.is_some()
-    }
-
-    #[inline(always)]
-    pub(crate) fn renew(&mut self) {
-        self.contents = Contents::Blank;
+        self.residency.forget(Contents::Blank, Residency::Blank, &memory.spills);
+        self.extras = None;
         self.generation += 1;
     }
 }

@@ -25,8 +25,13 @@ impl DeviceState {
             budget_bytes: pages.limits.budget,
             resource_bytes: pages.charges.now(),
             page_bytes: pages.limits.page,
-            spilled_bytes: self.spills.used_bytes(),
-            pinned_host_bytes: self.spills.reserved() + self.staging.reserved(),
+            spilled_bytes: self.spills.tiers().map(|tier| tier.used_bytes()).sum(),
+            pinned_host_bytes: self
+                .spills
+                .tiers()
+                .map(|tier| tier.page_locked_bytes())
+                .sum::<usize>()
+                + self.staging.reserved(),
             moved_bytes: self.traffic.moved.load(Relaxed) as usize,
             evicted_bytes: self.traffic.evicted.load(Relaxed) as usize,
             loaded_bytes: self.traffic.loaded.load(Relaxed) as usize,

@@ -51,6 +51,11 @@ impl Census {
         let (mut census, mut counted_to) = (Self::default(), 0);
         for occupant in pages.space.occupants() {
             let usage = use_of(memory, &occupant);
+            if let Some(header) = memory.table.get(occupant.owner).filter(|_| usage == Use::InFlux)
+            {
+                // An upload can outlast the patience of a request, so that waits here instead.
+                drop(header.lock_settled());
+            }
             *match usage {
                 Use::GuardedHere => &mut census.guarded_here,
                 Use::GuardedElsewhere => &mut census.guarded_elsewhere,

@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use super::fast_path;
 use super::load::{UnusedBlock, obtain};
-use super::state::StreamState;
+use super::state::{StreamState, StreamUse, ThreadStream};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::{
-    ArrayHeader, ArrayState, BorrowRecord, Contents, HeaderRef, Holder, Place, Request, WaitState,
+    ArrayHeader, ArrayState, BorrowRecord, HeaderRef, Holder, Place, Request, WaitState,
 };
 use crate::order::StreamRef;
 use crate::space::Fit;
@@ -82,17 +82,15 @@ impl Borrow {
 
     pub(crate) fn open(
         want: &BorrowRequest,
-        stream: &StreamState,
+        stream: &Arc<StreamState>,
         wait: &mut WaitState,
         release_guards: &mut dyn FnMut(),
     ) -> Result<Self> {
         let (header, memory) = (want.header, &*stream.memory);
         let mut granted = UnusedBlock { memory, block: None };
         loop {
-            let mut state = header.lock();
-            if state.contents == Contents::Freed
-                && matches!(want.purpose, Purpose::Guard | Purpose::Pin)
-            {
+            let mut state = header.lock_settled();
+            if state.residency.is_freed() && matches!(want.purpose, Purpose::Guard | Purpose::Pin) {
                 return Err(Error::Freed);
             }
             if want.range.is_empty() {
@@ -110,8 +108,14 @@ impl Borrow {
             if conflicts(&state, want) {
                 return Err(Error::Conflict);
             }
-            let loading = state.block.is_none();
+            let loading = state.block().is_none();
+            let mut _upload = None;
             if loading {
+                if !capturing && granted.block.is_some() {
+                    // Loading releases the lock, so this keeps a capture from beginning until the
+                    // borrow is recorded.
+                    _upload = Some(StreamUse::begin(ThreadStream::Borrowed(stream))?);
+                }
                 let Some(fenced) = granted.block.take() else {
                     let len = state.capacity;
                     drop(state);
@@ -131,15 +135,14 @@ impl Borrow {
                 // A graph may never run, so its overwrite must not lose the contents.
                 if want.access == Access::Overwrite && !capturing {
                     state.set_block(fenced);
-                    state.unloaded = state.host.is_some();
                 } else {
-                    state.load(fenced, (!capturing).then_some(stream.id()), memory)?;
+                    state = header.load(state, fenced, (!capturing).then_some(stream.id()))?;
                 }
             }
             // A capture cannot wait for outside work: its graph does, at each launch.
             let waits = !capturing && want.purpose != Purpose::PinWithoutWaiting;
             let ordered = if waits { order_after(&state, want, stream) } else { Ok(()) };
-            ordered.inspect_err(|_| state.settle(header.index, memory))?;
+            ordered.inspect_err(|_| state.release_unneeded_block(header.index, memory))?;
             let holder = match want.purpose {
                 Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
                 _ => Holder::Guard(thread::id()),
@@ -167,12 +170,13 @@ impl Borrow {
         ordered: bool,
     ) -> Self {
         let (writes, range) = (want.access != Access::Read, want.range.clone());
-        let address = state.block.as_ref().map_or(0, |block| block.address + range.start);
+        let address = state.block().map_or(0, |block| block.address + range.start);
         let ordered_at = ordered.then_some(state.usage.stamps);
         let place = state.add_borrow(BorrowRecord { range, writes, holder, stream, ordered_at });
         // SAFETY: the claim has been made, and only this hold's drop removes it.
         let header = unsafe { HeaderRef::of(want.header) };
-        let commit = if writes && state.host.is_some() { Commit::Due } else { Commit::Done };
+        let commit =
+            if writes && state.residency.backing().is_some() { Commit::Due } else { Commit::Done };
         Self { header, address, place, commit }
     }
 
@@ -181,7 +185,7 @@ impl Borrow {
     #[inline]
     pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
-            self.header.lock().mark_written(&self.header.memory);
+            self.header.lock().residency.drop_backing(&self.header.memory.spills);
         }
     }
 }
@@ -227,7 +231,7 @@ impl Borrow {
             state.home = stamp.stream();
         }
         if header.handles() > 0 || !state.borrows.is_empty() {
-            return state.settle(header.index, memory);
+            return state.release_unneeded_block(header.index, memory);
         }
         // SAFETY: this was the last claim, there is no handle, and the hold is being dropped.
         unsafe { self.header.recycle(state) };
@@ -245,7 +249,7 @@ fn clashes(record: &BorrowRecord, want: &BorrowRequest) -> bool {
 fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
     let is_guard = |record: &&BorrowRecord| matches!(record.holder, Holder::Guard(_));
     match want.purpose {
-        Purpose::Pin | Purpose::PinWithoutWaiting => state.unloaded,
+        Purpose::Pin | Purpose::PinWithoutWaiting => state.residency.is_unloaded(),
         _ => state.borrows.iter().filter(is_guard).any(|record| clashes(record, want)),
     }
 }

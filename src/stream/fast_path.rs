@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use super::state::StreamState;
-use crate::memory::{ArrayHeader, BorrowRecord, FastPathState, Holder, is_idle_and_ready};
+use crate::memory::{ArrayHeader, BorrowRecord, Contents, FastPathState, Holder, Residency};
 use crate::thread;
 
 /// Makes a guard's claim in the first place, and returns the range's address.
@@ -28,15 +28,23 @@ pub(crate) fn begin_borrow(
         return None;
     }
     let mut state = header.try_lock_fast()?;
-    if range.is_empty() || !stream.is_free_of_captures() || writes && state.host.is_some() {
+    if range.is_empty() || !stream.is_free_of_captures() {
         return None;
     }
-    if !is_idle_and_ready(&mut state, stream.id()) {
+    if !state.is_idle_and_ready(stream.id()) {
         return None;
     }
-    let address = NonZeroUsize::new(state.block.as_ref()?.address + range.start)?;
+    let Residency::Device(block, contents) = &mut state.residency else { return None };
+    let address = NonZeroUsize::new(block.address + range.start)?;
+    match contents {
+        Contents::Dirty => {}
+        Contents::Blank => *contents = Contents::Dirty,
+        // Writing a clean array has to release its backing.
+        _ if writes => return None,
+        _ => {}
+    }
     let (holder, ordered_at) = (Holder::Guard(thread), Some(state.usage.stamps));
-    state.add_borrow(BorrowRecord { range, writes, holder, stream: stream.name, ordered_at });
+    state.borrows.add(BorrowRecord { range, writes, holder, stream: stream.name, ordered_at });
     Some(address)
 }
 

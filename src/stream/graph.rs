@@ -97,12 +97,17 @@ impl<'a> Capture<'a> {
             .capturer
             .compare_exchange(0, thread::id(), Relaxed, Relaxed)
             .map_err(|_| CAPTURING)?;
-        let guarded = stream.memory.table.iter().any(|header| {
-            let state = header.lock();
-            let mut on_stream = state.borrows.iter().filter(|record| record.stream == stream.name);
-            on_stream.any(|record| matches!(record.holder, Holder::Guard(_)))
-        });
-        let begun = if guarded || *stream.uses.lock() > 0 {
+        // Uploads are checked first, since one that ends leaves a guard behind.
+        let in_use = *stream.uses.lock() > 0;
+        let guarded = || {
+            stream.memory.table.iter().any(|header| {
+                let state = header.lock();
+                let mut on_stream =
+                    state.borrows.iter().filter(|record| record.stream == stream.name);
+                on_stream.any(|record| matches!(record.holder, Holder::Guard(_)))
+            })
+        };
+        let begun = if in_use || guarded() {
             Err(Error::Capture("a guard is already open on the stream"))
         } else {
             stream.memory.order.begin_capture(stream.id())

@@ -8,7 +8,6 @@ mod raw_guard;
 mod state;
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -116,11 +115,7 @@ impl Stream {
     }
 
     pub(crate) fn begin_use(&self, memory: &Arc<DeviceState>) -> Result<StreamUse<'_>> {
-        let stream_state = self.state(memory)?;
-        // Counted first, so that a capture that is starting either sees the visit or is seen.
-        *stream_state.uses.lock() += 1;
-        let stream_use = StreamUse { stream: stream_state, on_its_thread: PhantomData };
-        stream_use.stream.refuse_capture().map(|()| stream_use)
+        StreamUse::begin(self.state(memory)?)
     }
 
     #[inline]

@@ -138,13 +138,20 @@ impl Deref for ThreadStream<'_> {
     }
 }
 
-/// The use of a stream by something other than an array.
+/// Keeps a capture from beginning on a stream while a resource's guard or an upload is using it.
 pub(crate) struct StreamUse<'s> {
-    pub(crate) stream: ThreadStream<'s>,
-    pub(crate) on_its_thread: PhantomData<*const ()>,
+    stream: ThreadStream<'s>,
+    on_its_thread: PhantomData<*const ()>,
 }
 
-impl StreamUse<'_> {
+impl<'s> StreamUse<'s> {
+    pub(crate) fn begin(stream: ThreadStream<'s>) -> Result<Self> {
+        // Counting comes first, so that a capture that is starting either sees this or is seen.
+        *stream.uses.lock() += 1;
+        let begun = Self { stream, on_its_thread: PhantomData };
+        begun.stream.refuse_capture().map(|()| begun)
+    }
+
     pub(crate) fn wait(&self, fences: &Fences) -> Result<()> {
         self.stream.memory.order.wait_all(self.stream.id(), fences)
     }

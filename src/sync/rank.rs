@@ -23,6 +23,8 @@ pub(crate) enum Rank {
     PerThreadStreams,
     /// The driver's graph, while it is being launched.
     Graph,
+    /// Not a lock, but waited for like one: an array that this thread is bringing to the device.
+    Transit,
     /// One array's state.
     Array,
     /// One stream's dead blocks.

@@ -8,11 +8,9 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::array::{Array, same_len};
-use crate::backend::{Direction, Transfer, os};
+use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, Contents, DeviceState, HostBuffer, HostCopy, upload_slice};
-use crate::order::Fences;
-use crate::space::Fenced;
+use crate::memory::{ArrayHeader, Backing, DeviceState, HostBuffer, Residency, upload_slice};
 use crate::stream::{Access, RawGuard, Stream};
 use crate::tuning::COPY_CHUNK;
 
@@ -31,7 +29,7 @@ impl<T: Pod> Array<T> {
                 begun = true
             });
         // An unloaded block with half the data is worth less than the host's copy.
-        if copied.is_ok() || begun && !borrow.header.lock().unloaded {
+        if copied.is_ok() || begun && !borrow.header.lock().residency.is_unloaded() {
             borrow.commit();
         }
         copied
@@ -46,7 +44,7 @@ impl<T: Pod> Array<T> {
         if !bytes.is_empty() {
             stream_state.refuse_capture()?;
         }
-        if read_host_copy(&self.handle, self.bytes(), bytes)? {
+        if read_backing(&self.handle, self.bytes(), bytes)? {
             return Ok(());
         }
         download_slice(self.open_for_transfer(Access::Read, stream)?, bytes)
@@ -139,43 +137,28 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
     on_its_way.map_or(Ok(()), read_out)
 }
 
-/// Reads from an array that has no block. Returns false if it has one.
-fn read_host_copy(header: &ArrayHeader, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
-    let order = &header.memory.order;
+/// Reads an array that is off the device, where it is. Returns false if it is not.
+fn read_backing(header: &ArrayHeader, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
+    let (memory, order) = (&header.memory, &header.memory.order);
     loop {
-        let state = header.lock();
-        let pieces = match &state.host {
-            _ if state.contents == Contents::Freed => return Err(Error::Freed),
+        let state = header.lock_settled();
+        let spill = match &state.residency {
+            freed if freed.is_freed() => return Err(Error::Freed),
             _ if to.is_empty() => return Ok(true),
-            _ if state.block.is_some() => return Ok(false),
-            None => return Ok(false),
-            Some(HostCopy::Original(data)) => {
+            Residency::Elsewhere(Backing::Original(data)) => {
                 to.copy_from_slice(&(**data).as_ref()[range]);
                 return Ok(true);
             }
-            Some(HostCopy::Spill(pieces)) => pieces,
+            Residency::Elsewhere(Backing::Spill(spill)) => spill,
+            _ => return Ok(false),
         };
-        let mut unfinished = Fences::default();
-        pieces.iter().for_each(|piece| unfinished.merge(&piece.fences));
+        let mut unfinished = spill.fences();
         order.prune(&mut unfinished);
-        if !unfinished.is_empty() {
-            drop(state);
-            order.finish_all(&unfinished)?;
-            continue;
+        if unfinished.is_empty() {
+            // SAFETY: the fences have passed, and the lock keeps new copies from starting.
+            return unsafe { memory.spills.read(spill, range.start, to, order) }.map(|()| true);
         }
-        let mut start = 0;
-        for Fenced { block, .. } in pieces {
-            let shared = range.start.max(start)..range.end.min(start + block.len);
-            if !shared.is_empty() {
-                let (address, len) = (block.address + (shared.start - start), shared.len());
-                order.driver.call(|device| device.host_access(address, len, false))?;
-                // SAFETY: the range lies in the piece, which is written and, under the lock,
-                // unused.
-                let from = unsafe { std::slice::from_raw_parts(os::pointer(address), len) };
-                to[shared.start - range.start..][..len].copy_from_slice(from);
-            }
-            start += block.len;
-        }
-        return Ok(true);
+        drop(state);
+        order.finish_all(&unfinished)?;
     }
 }

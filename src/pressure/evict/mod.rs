@@ -11,7 +11,7 @@ use std::mem;
 
 use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{DeviceState, Holder, HostCopy, Pool};
+use crate::memory::{Backing, Contents, DeviceState, Holder, Pool, Residency};
 use crate::space::Owner;
 use crate::tuning::EVICTION_SURPLUS_SHARE;
 
@@ -94,8 +94,9 @@ impl Ladder {
                 return Ok(None);
             };
             let Some(header) = memory.table.get(owner) else { continue };
-            let mut state = header.lock();
-            if header.handles() == 0 || state.block.is_none() {
+            // Only the last resort is worth waiting for another thread's upload.
+            let mut state = if eviction.rebuilt { header.lock_settled() } else { header.lock() };
+            if header.handles() == 0 || state.block().is_none() {
                 continue;
             }
             if header.recency() != recency && !eviction.rebuilt {
@@ -138,8 +139,8 @@ impl Ladder {
         // The clean arrays that are left are held, so their copies can make room for spills.
         for occupant in pool.pages.space.occupants() {
             memory.with_header(&occupant, |_, state| {
-                if !state.unloaded && matches!(state.host, Some(HostCopy::Spill(_))) {
-                    state.drop_host_copy(memory);
+                if let Residency::Device(_, Contents::Clean(Backing::Spill(_))) = state.residency {
+                    state.residency.drop_backing(&memory.spills);
                 }
             });
         }

@@ -147,7 +147,7 @@ safe_wrappers! {
     fn unmap(at: Address, len: usize) -> () = unmap(at, len);
     fn unreserve(at: Address, len: usize) -> () = unreserve(at, len);
     fn free(at: Address, len: usize) -> () = free(at, len);
-    fn free_page_locked(at: Address, len: usize) -> () = free_pinned(at, len);
+    fn free_page_locked(at: Address, len: usize) -> () = free_page_locked(at, len);
 }
 
 /// Runs a scenario done right and done wrong, backed and unbacked, under several seeds.

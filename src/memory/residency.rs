@@ -1,0 +1,151 @@
+//! Where an array's contents are, and the steps from one such place to another.
+//!
+//! These only keep the books. `migrate` queues the copies that go with them.
+
+use std::mem;
+
+use crate::space::Block;
+use crate::spill::{Spill, Spills};
+
+/// Where an array's contents are.
+pub(crate) enum Residency {
+    Device(Block, Contents),
+    Elsewhere(Backing),
+    /// A thread is bringing them to the device, without the array's lock. That thread has the block
+    /// and the backing; others that need the contents wait in `ArrayHeader::lock_settled`.
+    InTransit,
+    /// There is no block, and nothing to preserve: the array is empty, or was never used.
+    Blank,
+    /// `unsafe_free` or `discard` gave them up.
+    Freed,
+}
+
+/// What the block of a resident array holds.
+pub(crate) enum Contents {
+    /// Nothing that anyone has seen, so eviction needs no copy.
+    Blank,
+    /// The only copy.
+    Dirty,
+    /// The same as the backing, so eviction needs no copy.
+    Clean(Backing),
+    /// Nothing yet: the block was taken for an overwrite, which may still back out.
+    Unloaded(Backing),
+    /// As `Clean`, after `unsafe_free`. The block goes when the last borrow ends.
+    Unwanted(Backing),
+    /// The array was freed while it was borrowed. The block goes when the last borrow ends.
+    Freed,
+}
+
+/// A copy of an array's contents that is not on the device.
+pub(crate) enum Backing {
+    /// The data that the array was made from.
+    Original(Box<dyn AsRef<[u8]> + Send>),
+    Spill(Box<Spill>),
+}
+
+impl Backing {
+    pub(super) fn release(self, spills: &Spills) {
+        if let Self::Spill(spill) = self {
+            spills.release(*spill);
+        }
+    }
+}
+
+impl Contents {
+    fn into_backing(self) -> Option<Backing> {
+        match self {
+            Self::Clean(backing) | Self::Unloaded(backing) | Self::Unwanted(backing) => {
+                Some(backing)
+            }
+            Self::Blank | Self::Dirty | Self::Freed => None,
+        }
+    }
+}
+
+impl Residency {
+    #[inline(always)]
+    pub(crate) fn block(&self) -> Option<&Block> {
+        match self {
+            Self::Device(block, _) => Some(block),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn backing(&self) -> Option<&Backing> {
+        use Contents::{Clean, Unloaded, Unwanted};
+        match self {
+            Self::Elsewhere(backing)
+            | Self::Device(_, Clean(backing) | Unloaded(backing) | Unwanted(backing)) => {
+                Some(backing)
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_freed(&self) -> bool {
+        matches!(self, Self::Freed | Self::Device(_, Contents::Freed))
+    }
+
+    pub(crate) fn is_unloaded(&self) -> bool {
+        matches!(self, Self::Device(_, Contents::Unloaded(_)))
+    }
+
+    /// Takes a block without filling it.
+    #[inline(always)]
+    pub(super) fn set_block(&mut self, block: Block) {
+        debug_assert!(matches!(self, Self::Blank | Self::Elsewhere(_)));
+        let contents = match mem::replace(self, Self::Blank) {
+            Self::Elsewhere(backing) => Contents::Unloaded(backing),
+            _ => Contents::Blank,
+        };
+        *self = Self::Device(block, contents);
+    }
+
+    /// Gives up the block, which the caller has saved if it is dirty.
+    #[inline(always)]
+    pub(super) fn take_block(&mut self) -> Option<Block> {
+        self.block()?;
+        let Self::Device(block, contents) = mem::replace(self, Self::Blank) else { return None };
+        match contents {
+            Contents::Blank | Contents::Dirty => {}
+            Contents::Freed => *self = Self::Freed,
+            Contents::Clean(backing)
+            | Contents::Unloaded(backing)
+            | Contents::Unwanted(backing) => {
+                *self = Self::Elsewhere(backing);
+            }
+        }
+        Some(block)
+    }
+
+    /// Makes the block the only copy, if there are two.
+    pub(crate) fn drop_backing(&mut self, spills: &Spills) {
+        if self.block().is_some() && self.backing().is_some() {
+            self.forget(Contents::Dirty, Self::Blank, spills);
+        }
+    }
+
+    /// Releases any backing, and leaves `resident` if there is a block and `absent` if not.
+    pub(super) fn forget(&mut self, resident: Contents, absent: Self, spills: &Spills) {
+        let backing = match self {
+            Self::Device(_, contents) => mem::replace(contents, resident).into_backing(),
+            _ => match mem::replace(self, absent) {
+                Self::Elsewhere(backing) => Some(backing),
+                _ => None,
+            },
+        };
+        backing.into_iter().for_each(|backing| backing.release(spills));
+    }
+
+    /// Carries out `unsafe_free` or, without `keep_original`, `discard`. The block stays for now.
+    pub(super) fn free(&mut self, keep_original: bool, spills: &Spills) {
+        if !(keep_original && matches!(self.backing(), Some(Backing::Original(_)))) {
+            self.forget(Contents::Freed, Self::Freed, spills);
+        } else if let Self::Device(_, contents) = self {
+            *contents = match mem::replace(contents, Contents::Blank) {
+                Contents::Clean(original) => Contents::Unwanted(original),
+                other => other,
+            };
+        }
+    }
+}
