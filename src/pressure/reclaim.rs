@@ -2,9 +2,10 @@
 
 use gpugc_collector::Depth;
 
+use super::Ladder;
 use super::census::Census;
 use super::evict::Eviction;
-use super::{Attempt, Ladder};
+use super::ladder::Attempt;
 use crate::error::{Error, Result};
 use crate::log::event;
 use crate::memory::{DeviceState, Pool};
@@ -78,7 +79,7 @@ impl Ladder {
     ) -> Result<usize> {
         let (mut eviction, mut evicted) = (Eviction::default(), 0);
         while pool.pages.space.used_bytes() > used
-            && let Some((len, _)) = self.evict_oldest(pool, &mut eviction, &mut attempt.report)?
+            && let Some((len, _)) = self.evict_one(pool, &mut eviction, &mut attempt.report)?
         {
             evicted += len;
         }

@@ -45,7 +45,7 @@ pub(super) struct DeadResource {
 }
 
 /// A kind's cache.
-pub(super) trait Cache: Send + Sync {
+pub(crate) trait Cache: Send + Sync {
     /// Lets go of the least recently used entry that has no other handle, if there is one.
     fn drop_oldest_unused(&self) -> bool;
 }

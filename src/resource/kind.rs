@@ -5,11 +5,10 @@ use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use gpugc_collector::Depth;
 use hashlink::LinkedHashMap;
 
 use super::dead::{Cache, KindTotals, Slot};
-use super::{Reclaimer, Resource};
+use super::{Limit, Reclaimer, Resource};
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
 
@@ -111,39 +110,35 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
 }
 
 impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
-    /// Tries each way to get under the limit, the cheapest first.
     fn take_slot(&self) -> Result<Slot> {
-        let resources = self.reclaimer.resources();
-        let has_room = || {
-            while self.totals.count.load(Relaxed) >= self.limit {
-                if !resources.finish_oldest(&self.totals) {
-                    return false;
-                }
-            }
-            true
-        };
-        let (mut depths, mut dropped_others) = ([Depth::Young, Depth::Full].into_iter(), false);
-        loop {
-            let one_more = |count| (count < self.limit).then(|| count + 1);
-            if self.totals.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-                let (totals, charges) = (Arc::clone(&self.totals), Arc::clone(&resources.charges));
-                return Ok(Slot { totals, charges, bytes: 0 });
-            }
-            resources.memory.driver().check()?;
-            // The cache comes between the two depths: a full collection costs more than an entry.
-            if has_room() || depths.len() < 2 && self.drop_oldest_unused() {
-                continue;
-            }
-            if let Some(depth) = depths.next() {
-                self.reclaimer.collect(depth, &has_room);
-            } else if !std::mem::replace(&mut dropped_others, true) {
-                // One of another kind may own one of these.
-                resources.drop_all_unused();
-            } else {
-                let kind = Arc::clone(&self.totals.name);
-                return Err(Error::ResourceLimit { kind, limit: self.limit });
+        if !(self.try_take_place() || self.reclaimer.take_place(self)?) {
+            let kind = Arc::clone(&self.totals.name);
+            return Err(Error::ResourceLimit { kind, limit: self.limit });
+        }
+        let charges = Arc::clone(&self.reclaimer.resources().charges);
+        Ok(Slot { totals: Arc::clone(&self.totals), charges, bytes: 0 })
+    }
+}
+
+impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Limit for Kind<T, K> {
+    fn has_room(&self) -> bool {
+        while self.totals.count.load(Relaxed) >= self.limit {
+            if !self.reclaimer.resources().finish_oldest(&self.totals) {
+                return false;
             }
         }
+        true
+    }
+
+    fn try_take_place(&self) -> bool {
+        let one_more = |count| (count < self.limit).then(|| count + 1);
+        // Another thread may take the room first.
+        while self.has_room() {
+            if self.totals.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                return true;
+            }
+        }
+        false
     }
 }
 

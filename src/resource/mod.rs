@@ -11,10 +11,10 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use gpugc_collector::{Depth, Trace, Tracer};
+use gpugc_collector::{Trace, Tracer};
 
 pub(crate) use self::dead::Resources;
-use self::dead::{DeadResource, Slot};
+use self::dead::{Cache, DeadResource, Slot};
 pub use self::kind::ResourceKind;
 use crate::error::{Error, Result};
 use crate::order::Fences;
@@ -24,10 +24,17 @@ use crate::sync::{Mutex, Rank};
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
 pub(crate) trait Reclaimer: Send + Sync {
     fn resources(&self) -> &Arc<Resources>;
-    /// A full collection also waits for other threads, unless there is `enough`.
-    fn collect(&self, depth: Depth, enough: &dyn Fn() -> bool);
+    /// Destroys resources until the limit gives a place. Returns whether it did.
+    fn take_place(&self, limit: &dyn Limit) -> Result<bool>;
     /// Makes room in the budget, and adds to the charges.
     fn charge(&self, bytes: usize) -> Result<()>;
+}
+
+/// A kind's limit on how many resources exist at once.
+pub(crate) trait Limit: Cache {
+    /// Whether there is a place, if need be after waiting for dead resources and destroying them.
+    fn has_room(&self) -> bool;
+    fn try_take_place(&self) -> bool;
 }
 
 /// A counted handle to a library's object. Made by a [`ResourceKind`].

@@ -19,12 +19,13 @@ use gpugc_collector::Depth;
 
 use super::hooks::Pressure;
 use crate::log::event;
-use crate::pressure::{Attempt, Ladder};
+use crate::pressure::Ladder;
+use crate::pressure::ladder::Attempt;
 use crate::shim::sleep;
 use crate::thread;
 use crate::tuning::{
-    CHECKS_PER_STEP, COLLECTION_GRACE, COLLECTION_TIME_SHARE, GRACE_NAPS, MOST_STEP_DOUBLINGS,
-    NEGLIGIBLE_PAUSE, SLOW_COLLECTIONS_PER_DOUBLING, SMALLEST_COLLECTION_STEP,
+    CHECKS_PER_STEP, COLLECTION_GRACE, COLLECTION_TIME_SHARE, COLLECTOR_NAP, GRACE_NAPS,
+    MOST_STEP_DOUBLINGS, NEGLIGIBLE_PAUSE, SLOW_COLLECTIONS_PER_DOUBLING, SMALLEST_COLLECTION_STEP,
 };
 
 #[derive(Default)]
@@ -60,10 +61,10 @@ pub(crate) struct Yield {
 }
 
 impl Ladder {
-    pub(crate) fn ask_early(&self, bytes: usize) {
-        if thread::has_allocated(bytes, self.look_every.load(Relaxed)) {
+    pub(in crate::pressure) fn ask_early(&self, bytes: usize) {
+        if thread::has_allocated(bytes, self.check_every.load(Relaxed)) {
             let budget = self.memory.pool().pages.limits.budget;
-            self.look_every
+            self.check_every
                 .store(SMALLEST_COLLECTION_STEP.min(budget / 4) / CHECKS_PER_STEP, Relaxed);
             if self.collectors.any_deferred() {
                 self.collect_if_due(&mut Attempt::new(bytes));
@@ -71,8 +72,8 @@ impl Ladder {
         }
     }
 
-    /// Rung 3. Returns whether it collected.
-    pub(crate) fn collect_if_due(&self, attempt: &mut Attempt) -> bool {
+    /// Makes a paced collection if one is due. Returns whether it did.
+    pub(in crate::pressure) fn collect_if_due(&self, attempt: &mut Attempt) -> bool {
         if !self.collectors.any() {
             return false;
         }
@@ -98,17 +99,39 @@ impl Ladder {
         true
     }
 
-    /// Rung 5. Returns whether it may have freed anything.
-    pub(crate) fn collect_under_pressure(&self, depth: Depth, attempt: &mut Attempt) -> bool {
-        if attempt.asked.is_some() || depth == Depth::Full && self.pacer.lock().too_soon_for_full()
-        {
+    /// Collects, unless the attempt has already had a full collection. Returns whether it did.
+    pub(in crate::pressure) fn collect_under_pressure(
+        &self,
+        depth: Depth,
+        attempt: &mut Attempt,
+    ) -> bool {
+        if attempt.asked.is_some() {
             return false;
         }
-        self.resources.reap_finished() | (self.collect(depth, attempt).bytes > 0)
+        attempt.collection_helped =
+            self.resources.reap_finished() | (self.collect(depth, attempt).bytes > 0);
+        true
+    }
+
+    /// Whether the last full collection found nothing, and was too recent for its cost.
+    pub(in crate::pressure) fn too_soon_for_full(&self) -> bool {
+        self.pacer.lock().too_soon_for_full()
+    }
+
+    /// Waits for the threads that were asked to collect, until they have or there is `enough`.
+    pub(in crate::pressure) fn await_answers(&self, attempt: &Attempt, enough: &dyn Fn() -> bool) {
+        let start = Instant::now();
+        while !attempt.silent_threads().is_empty()
+            && start.elapsed() < self.settings.patience
+            && !enough()
+        {
+            self.collectors.answer(self.memory.driver());
+            sleep(COLLECTOR_NAP);
+        }
     }
 
     /// Collects this thread's heaps, and asks the others to do the same.
-    pub(crate) fn collect(&self, depth: Depth, attempt: &mut Attempt) -> Yield {
+    pub(in crate::pressure) fn collect(&self, depth: Depth, attempt: &mut Attempt) -> Yield {
         if depth == Depth::Full {
             attempt.asked = Some(Default::default());
         }

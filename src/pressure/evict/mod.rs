@@ -1,29 +1,47 @@
-//! Eviction: sending the least recently used arrays to the host.
+//! Eviction: sending idle arrays off the device, in the order that a policy chooses.
 //!
-//! Using an array only stamps it. When victims are first needed, all resident arrays go into a heap
-//! by their stamps, and it then serves many evictions: an array whose stamp has changed goes back
-//! in, and arrays that have been given blocks since are added. It is built again once as many have
-//! been added as it began with, and before any request gives up.
+//! A program that fits never tells the policy anything. When victims are first needed, the policy
+//! is given every resident array, and it then serves many evictions, with the arrays that have been
+//! given blocks since. It starts afresh once as many have been added as it began with. Before any
+//! request gives up, there is one last pass over all resident arrays.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+mod lru;
+
 use std::mem;
+use std::sync::Arc;
 
+pub(crate) use self::lru::Lru;
 use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{Backing, Contents, DeviceState, Holder, Pool, Residency};
+use crate::memory::{ArrayHeader, Backing, Contents, DeviceState, Holder, Pool, Residency};
 use crate::space::Owner;
+use crate::table::Table;
 use crate::tuning::EVICTION_SURPLUS_SHARE;
 
-/// Arrays with their recency when they were entered, the oldest first.
-#[derive(Default)]
-pub(crate) struct Victims(BinaryHeap<Reverse<(u64, Owner)>>);
+/// Chooses which array to evict next. It is called under the pool's lock.
+pub(crate) trait EvictionPolicy: Send {
+    /// Makes an array a candidate. It may be one already.
+    fn add(&mut self, header: &ArrayHeader);
 
-impl Victims {
-    fn add(&mut self, memory: &DeviceState, owners: impl IntoIterator<Item = Owner>) {
-        let entry = |owner| Some(Reverse((memory.table.get(owner)?.recency(), owner)));
-        self.0.extend(owners.into_iter().filter_map(entry));
-    }
+    fn clear(&mut self);
+
+    /// Removes the best candidate, which the caller checks is still resident and idle. In the
+    /// `last_pass` it must run out of candidates, however other threads use them meanwhile.
+    fn take_victim(
+        &mut self,
+        table: &Table<ArrayHeader>,
+        last_pass: bool,
+    ) -> Option<Arc<ArrayHeader>>;
+}
+
+/// Returns how many it added.
+fn add_candidates(
+    policy: &mut dyn EvictionPolicy,
+    memory: &DeviceState,
+    owners: impl IntoIterator<Item = Owner>,
+) -> usize {
+    let headers = owners.into_iter().filter_map(|owner| memory.table.get(owner));
+    headers.inspect(|header| policy.add(header)).count()
 }
 
 /// One request's progress through the victims.
@@ -31,7 +49,7 @@ impl Victims {
 pub(crate) struct Eviction {
     rounds: u32,
     begun: bool,
-    rebuilt: bool,
+    last_pass: bool,
     dropped_clean_copies: bool,
     /// Arrays for which there was no room to spill.
     passed_over: Vec<Owner>,
@@ -44,8 +62,8 @@ impl Eviction {
 }
 
 impl Ladder {
-    /// Evicts until `len` fits or, counting what is `available`, is worth compacting for. Each
-    /// further round evicts more. Returns whether anything was evicted.
+    /// Evicts until a free span holds `len`, or until compaction could make one out of what is
+    /// `available`. Each further round evicts more. Returns whether anything was evicted.
     pub(crate) fn evict(
         &self,
         pool: &mut Pool,
@@ -59,7 +77,7 @@ impl Ladder {
         eviction.rounds += 1;
         let mut evicted = 0;
         while evicted < wanted
-            && let Some((block_len, free_span)) = self.evict_oldest(pool, eviction, report)?
+            && let Some((block_len, free_span)) = self.evict_one(pool, eviction, report)?
         {
             evicted += block_len;
             if free_span >= len {
@@ -72,7 +90,7 @@ impl Ladder {
     }
 
     /// Returns the block's length, and that of the free span that it joined.
-    pub(crate) fn evict_oldest(
+    pub(crate) fn evict_one(
         &self,
         pool: &mut Pool,
         eviction: &mut Eviction,
@@ -80,27 +98,24 @@ impl Ladder {
     ) -> Result<Option<(usize, usize)>> {
         let memory = &*self.memory;
         let mut victims = self.victims.lock();
+        let victims = &mut **victims;
         if !mem::replace(&mut eviction.begun, true) {
             match pool.newly_resident.take() {
-                Some(newly_resident) => victims.add(memory, newly_resident),
-                None => victims.0.clear(),
+                Some(newly_resident) => _ = add_candidates(victims, memory, newly_resident),
+                None => victims.clear(),
             }
         }
         loop {
-            let Some(Reverse((recency, owner))) = victims.0.pop() else {
-                if self.refill(pool, &mut victims, eviction) {
+            let Some(header) = victims.take_victim(&memory.table, eviction.last_pass) else {
+                if self.refill(pool, victims, eviction) {
                     continue;
                 }
                 return Ok(None);
             };
-            let Some(header) = memory.table.get(owner) else { continue };
+            let owner = header.index;
             // Only the last resort is worth waiting for another thread's upload.
-            let mut state = if eviction.rebuilt { header.lock_settled() } else { header.lock() };
+            let mut state = if eviction.last_pass { header.lock_settled() } else { header.lock() };
             if header.handles() == 0 || state.block().is_none() {
-                continue;
-            }
-            if header.recency() != recency && !eviction.rebuilt {
-                victims.0.push(Reverse((header.recency(), owner)));
                 continue;
             }
             match state.evict(memory) {
@@ -108,7 +123,8 @@ impl Ladder {
                     let len = fenced.block.len;
                     return Ok(Some((len, pool.pages.space.release(fenced, &memory.order))));
                 }
-                // A guard will soon end, but a pin may be there at every eviction.
+                // A guard will soon end, so its array stays a candidate. A pinned one does not,
+                // since it could be in the way at every eviction.
                 Ok(None) if state.borrows.iter().all(|c| matches!(c.holder, Holder::Guard(_))) => {
                     pool.newly_resident.add(owner);
                 }
@@ -124,19 +140,27 @@ impl Ladder {
         }
     }
 
-    /// Finds more victims once the heap is empty. Returns false when there is nothing left to try.
-    fn refill(&self, pool: &mut Pool, victims: &mut Victims, eviction: &mut Eviction) -> bool {
+    /// Finds more victims once the policy has none. Returns false when there is nothing left to
+    /// try.
+    fn refill(
+        &self,
+        pool: &mut Pool,
+        victims: &mut dyn EvictionPolicy,
+        eviction: &mut Eviction,
+    ) -> bool {
         let memory = &*self.memory;
-        if !mem::replace(&mut eviction.rebuilt, true) {
-            victims.add(memory, pool.pages.space.occupants().map(|occupant| occupant.owner));
-            pool.newly_resident.restart(victims.0.len());
+        if !mem::replace(&mut eviction.last_pass, true) {
+            let resident = pool.pages.space.occupants().map(|occupant| occupant.owner);
+            let count = add_candidates(victims, memory, resident);
+            pool.newly_resident.restart(count);
             return true;
         }
         if eviction.passed_over.is_empty() || mem::replace(&mut eviction.dropped_clean_copies, true)
         {
             return false;
         }
-        // The clean arrays that are left are held, so their copies can make room for spills.
+        // The clean arrays that are still resident are borrowed and cannot be evicted, so their
+        // spills are of no use. Releasing those makes room for the arrays that were passed over.
         for occupant in pool.pages.space.occupants() {
             memory.with_header(&occupant, |_, state| {
                 if let Residency::Device(_, Contents::Clean(Backing::Spill(_))) = state.residency {
@@ -144,7 +168,7 @@ impl Ladder {
                 }
             });
         }
-        victims.add(memory, eviction.passed_over.drain(..));
+        add_candidates(victims, memory, eviction.passed_over.drain(..));
         true
     }
 }

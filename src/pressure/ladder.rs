@@ -1,0 +1,166 @@
+//! The ladder: every remedy for a shortage, the cheapest first.
+//!
+//! A caller that has run short states its [`Demand`], and [`Ladder::walk`] applies one remedy after
+//! another until the demand is met. A demand skips the remedies that cannot help it.
+
+use gpugc_collector::Depth;
+
+use super::Ladder;
+use super::collect::Asked;
+use crate::error::{Error, OutOfMemory, Result};
+
+/// The remedies, in the order in which they are tried.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Remedy {
+    /// Collects if enough has been allocated since the last time, so that garbage does not fill a
+    /// device that others share.
+    PacedCollection,
+    /// Uses what nobody needs: maps new pages for a block, or gives dead blocks back for a library.
+    SpareMemory,
+    /// Waits for the work of dead resources, and destroys them.
+    DeadResources,
+    YoungCollection,
+    /// Drops cache entries one at a time, which costs less than a full collection.
+    CachedResource,
+    FullCollection,
+    /// Moves idle arrays together and, if that is not enough, evicts some.
+    CompactOrEvict,
+    /// The full collection, if it was postponed because the last one found nothing.
+    PostponedCollection,
+    /// Destroys every resource that nobody is using, since one may hold a charge, an array or a
+    /// pin.
+    UnusedResources,
+    /// Evicts twice as much each time, for a caller that cannot say how much it needs.
+    DoublingEviction,
+    /// Waits for other threads to end their guards or to collect.
+    OtherThreads,
+}
+
+const LADDER: [Remedy; 11] = [
+    Remedy::PacedCollection,
+    Remedy::SpareMemory,
+    Remedy::DeadResources,
+    Remedy::YoungCollection,
+    Remedy::CachedResource,
+    Remedy::FullCollection,
+    Remedy::CompactOrEvict,
+    Remedy::PostponedCollection,
+    Remedy::UnusedResources,
+    Remedy::DoublingEviction,
+    Remedy::OtherThreads,
+];
+
+impl Remedy {
+    /// Whether it is applied again and again, for as long as it does something.
+    fn repeats(self) -> bool {
+        matches!(self, Self::CachedResource | Self::DoublingEviction | Self::OtherThreads)
+    }
+}
+
+/// What a caller is short of.
+pub(super) trait Demand {
+    type Granted;
+
+    fn can_use(&self, remedy: Remedy) -> bool;
+
+    /// Tries again after a remedy. The demand maps, moves and evicts here, since room that is made
+    /// must be taken under the same lock.
+    fn try_after(&mut self, remedy: Remedy, attempt: &mut Attempt)
+    -> Result<Option<Self::Granted>>;
+
+    /// For [`Remedy::CachedResource`]. Returns whether it dropped an entry.
+    fn drop_cached(&self) -> bool {
+        false
+    }
+
+    /// For [`Remedy::OtherThreads`]. Returns whether trying again is worthwhile.
+    fn wait(&mut self, _: &Attempt) -> bool {
+        false
+    }
+}
+
+/// What one walk has tried so far.
+pub(super) struct Attempt {
+    pub(super) report: OutOfMemory,
+    /// The other threads that were asked for a full collection, once there has been one.
+    pub(super) asked: Option<Asked>,
+    /// Whether the latest collection freed any array or resource.
+    pub(super) collection_helped: bool,
+    /// Some block was passing between threads during the last census, which may have hidden room.
+    pub(super) unsettled: bool,
+    doublings: u32,
+}
+
+impl Attempt {
+    pub(super) fn new(requested: usize) -> Self {
+        let report = OutOfMemory { requested, ..OutOfMemory::default() };
+        Self { report, asked: None, collection_helped: false, unsettled: false, doublings: 0 }
+    }
+
+    /// The names of the threads that were asked to collect, and have not.
+    pub(super) fn silent_threads(&self) -> Vec<String> {
+        self.asked.as_ref().map(Asked::silent).unwrap_or_default()
+    }
+}
+
+const LARGEST_IN_AN_ERROR: usize = 3;
+
+impl Ladder {
+    /// Returns `None` if no remedy was enough. It runs collections, so the caller holds no lock.
+    pub(super) fn walk<D: Demand>(
+        &self,
+        demand: &mut D,
+        attempt: &mut Attempt,
+    ) -> Result<Option<D::Granted>> {
+        for remedy in LADDER {
+            while demand.can_use(remedy) && self.apply(remedy, demand, attempt)? {
+                if let Some(granted) = demand.try_after(remedy, attempt)? {
+                    return Ok(Some(granted));
+                }
+                if !remedy.repeats() {
+                    break;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns whether the demand should try again.
+    fn apply(
+        &self,
+        remedy: Remedy,
+        demand: &mut impl Demand,
+        attempt: &mut Attempt,
+    ) -> Result<bool> {
+        Ok(match remedy {
+            Remedy::PacedCollection => self.collect_if_due(attempt),
+            Remedy::SpareMemory | Remedy::CompactOrEvict => true,
+            Remedy::DeadResources => self.resources.finish_dead(),
+            Remedy::YoungCollection => self.collect_under_pressure(Depth::Young, attempt),
+            Remedy::CachedResource => demand.drop_cached(),
+            Remedy::FullCollection
+                if demand.can_use(Remedy::PostponedCollection) && self.too_soon_for_full() =>
+            {
+                false
+            }
+            Remedy::FullCollection | Remedy::PostponedCollection => {
+                self.collect_under_pressure(Depth::Full, attempt)
+            }
+            Remedy::UnusedResources => {
+                self.resources.drop_all_unused();
+                true
+            }
+            Remedy::DoublingEviction => {
+                attempt.doublings += 1;
+                self.evict_for_library(attempt.doublings - 1, attempt)?
+            }
+            Remedy::OtherThreads => demand.wait(attempt),
+        })
+    }
+
+    pub(super) fn out_of_memory(&self, Attempt { mut report, .. }: Attempt) -> Error {
+        report.largest = self.memory.largest_arrays(LARGEST_IN_AN_ERROR, |_| ());
+        report.foreign = self.memory.foreign_bytes();
+        Error::OutOfMemory(Box::new(report))
+    }
+}

@@ -1,0 +1,86 @@
+//! The demand of a call that takes device memory behind the runtime's back.
+//!
+//! Such a call does not say how much it needs, so after each remedy all free pages go back to the
+//! driver and the call is simply made again.
+
+use super::Ladder;
+use super::ladder::{Attempt, Demand, Remedy};
+use crate::error::Result;
+use crate::tuning::FIRST_LIBRARY_EVICTION;
+
+impl Ladder {
+    pub(crate) fn retry<T, E>(
+        &self,
+        mut call: impl FnMut() -> Result<T, E>,
+        is_exhaustion: impl Fn(&E) -> bool,
+    ) -> Result<T, E> {
+        let is_settled = |result: &Result<T, E>| !result.as_ref().is_err_and(&is_exhaustion);
+        let mut last = call();
+        if !is_settled(&last) {
+            let call_again = &mut || {
+                last = call();
+                is_settled(&last)
+            };
+            let mut demand = LibraryDemand { ladder: self, call_again };
+            let driver = self.memory.driver();
+            let walk = |()| self.walk(&mut demand, &mut Attempt::new(usize::MAX));
+            driver.in_cleanup(driver.check().and_then(walk));
+        }
+        last
+    }
+
+    /// Returns whether it evicted anything.
+    pub(super) fn evict_for_library(&self, doublings: u32, attempt: &mut Attempt) -> Result<bool> {
+        let mut pool = self.memory.pool();
+        let _bypass = self.memory.nurseries.bypass();
+        pool.drain_all(&self.memory);
+        let wanted = FIRST_LIBRARY_EVICTION.saturating_mul(2usize.saturating_pow(doublings));
+        let used = pool.pages.space.used_bytes().saturating_sub(wanted);
+        // Other threads could bring arrays back for ever, so it stops once it has asked for all.
+        let asked_for_all = wanted / 4 >= pool.pages.peak_reserved.max(FIRST_LIBRARY_EVICTION);
+        Ok(self.settings.evict
+            && !asked_for_all
+            && self.evict_down_to(&mut pool, used, attempt)? > 0)
+    }
+}
+
+struct LibraryDemand<'d> {
+    ladder: &'d Ladder,
+    /// Returns whether the result is anything but exhaustion.
+    call_again: &'d mut dyn FnMut() -> bool,
+}
+
+impl Demand for LibraryDemand<'_> {
+    type Granted = ();
+
+    fn can_use(&self, remedy: Remedy) -> bool {
+        use Remedy::{
+            DoublingEviction, FullCollection, SpareMemory, UnusedResources, YoungCollection,
+        };
+        matches!(
+            remedy,
+            SpareMemory | YoungCollection | FullCollection | UnusedResources | DoublingEviction
+        )
+    }
+
+    /// It tries even after a collection that freed no array, since that may have freed memory which
+    /// is not the runtime's.
+    fn try_after(&mut self, remedy: Remedy, attempt: &mut Attempt) -> Result<Option<()>> {
+        let (ladder, memory) = (self.ladder, &*self.ladder.memory);
+        memory.driver().check()?;
+        // With eviction on, the garbage of a thread that does not answer can be spilled instead.
+        if remedy == Remedy::FullCollection && !ladder.settings.evict {
+            ladder.await_answers(attempt, &|| false);
+        }
+        ladder.resources.finish_dead();
+        let mut pool = memory.pool();
+        let bypass = memory.nurseries.bypass();
+        pool.drain_all(memory);
+        if remedy >= Remedy::UnusedResources {
+            ladder.pack(&mut pool)?;
+        }
+        pool.pages.trim(usize::MAX, &memory.order)?;
+        drop((bypass, pool));
+        Ok((self.call_again)().then_some(()))
+    }
+}

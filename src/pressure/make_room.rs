@@ -1,0 +1,90 @@
+//! Makes room for one block by compaction and eviction, or finds out what is in the way.
+
+use super::Ladder;
+use super::census::Census;
+use super::evict::Eviction;
+use super::ladder::Attempt;
+use super::reuse::take_span;
+use crate::error::Result;
+use crate::memory::{Pool, Request};
+use crate::space::Fenced;
+use crate::tuning::{CHEAP_ROUNDS, LARGE_REQUEST_SHARE};
+
+impl Ladder {
+    /// Makes room and takes it under one lock, with the nurseries bypassed, so that no other thread
+    /// can take it first. If it fails, the attempt's report says what is in the way.
+    pub(super) fn compact_or_evict(
+        &self,
+        request: &Request,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Fenced>> {
+        let memory = &*self.memory;
+        attempt.report.silent_threads = attempt.silent_threads();
+        // Garbage is collected rather than spilled, unless collections have been finding none.
+        let evicting = self.pacer.lock().evicting;
+        let may_evict = self.settings.evict && (attempt.asked.is_some() || evicting);
+        // Once arrays are being evicted anyway, one more may cost less than a long slide.
+        let mut cheap_rounds = if may_evict && evicting { CHEAP_ROUNDS } else { 0 };
+        let mut pool = memory.pool();
+        let _bypass = memory.nurseries.bypass();
+        let (mut eviction, mut packed) = (Eviction::default(), false);
+        attempt.report.held_too_much = false;
+        attempt.report.eviction_stopped = (!self.settings.evict).then(|| "eviction is off".into());
+        loop {
+            if let Some(found) = self.take_busy_or_grow(&mut pool, request)? {
+                return Ok(Some(found));
+            }
+            let available = pool.pages.space.free_bytes() + pool.pages.room(&memory.order)?;
+            let cheap_only = cheap_rounds > 0;
+            cheap_rounds -= u32::from(cheap_only && available >= request.len);
+            if available >= request.len
+                && let Some(span) =
+                    self.compact(&mut pool, request.len, cheap_only, &mut attempt.report)?
+            {
+                return Ok(Some(take_span(&mut pool, span, request, "malloc/compacted")));
+            }
+            let capacity = pool.pages.space.used_bytes() + available;
+            if may_evict && !eviction.has_begun() && request.len >= capacity / LARGE_REQUEST_SHARE {
+                let census = Census::take(memory, &pool.pages);
+                if census.certainly_held(&pool.pages) + request.len > capacity {
+                    attempt.report.held_too_much = true;
+                    attempt.report.eviction_stopped = Some("more would not make room".into());
+                    return self.explain(&census, &pool, attempt).map(|()| None);
+                }
+            }
+            let sizes = (request.len, available);
+            if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut attempt.report)? {
+                continue;
+            }
+            if cheap_only {
+                cheap_rounds = 0;
+                continue;
+            }
+            if available < request.len || std::mem::replace(&mut packed, true) {
+                break;
+            }
+            attempt.report.moved += self.pack(&mut pool)?;
+        }
+        self.explain(&Census::take(memory, &pool.pages), &pool, attempt).map(|()| None)
+    }
+
+    /// Writes a census into the attempt's report.
+    pub(super) fn explain(
+        &self,
+        census: &Census,
+        pool: &Pool,
+        attempt: &mut Attempt,
+    ) -> Result<()> {
+        let (pages, report) = (&pool.pages, &mut attempt.report);
+        let Census { guarded_here, guarded_elsewhere, pinned, idle, in_flux, .. } = *census;
+        (report.budget, report.resources) = (pages.limits.usable_budget(), pages.charges.now());
+        (report.guarded_here, report.guarded_elsewhere) = (guarded_here, guarded_elsewhere);
+        (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
+        report.device_full = pages.room_in_budget() > pages.room(&self.memory.order)?
+            || pages.room_in_budget() >= report.requested;
+        report.eviction_stopped.take_if(|_| idle == 0);
+        // If eviction left an idle array behind and gave no reason, it was guarded a moment ago.
+        attempt.unsettled = in_flux > 0 || idle > 0 && report.eviction_stopped.is_none();
+        Ok(())
+    }
+}
