@@ -45,7 +45,7 @@ pub(crate) fn emit(event: impl FnOnce() + 'static) {
     }
 }
 
-/// Holds back this thread's events.
+/// Defers this thread's events until the last of these drops.
 pub(crate) struct DeferredLogs(PhantomData<*const ()>);
 
 impl DeferredLogs {

@@ -1,8 +1,11 @@
 //! Every interleaving of two or three threads on one array, on the simulator, which also checks the
 //! order of their device work. `scripts/loom` runs these.
 
+use std::sync::OnceLock;
+
 use loom::thread;
 
+use crate::memory::Residency;
 use crate::sim::{Simulator, Usage};
 use crate::{Array, Error, Runtime, Stream};
 
@@ -175,28 +178,28 @@ fn a_guard_against_unsafe_free() {
     });
 }
 
-/// The first drop opens the porch, and the second may use it.
-fn drops_from_a_visitor(world: &World, stream: &Stream) -> thread::JoinHandle<()> {
+/// The first drop opens the remote-free list, and the second may use it.
+fn drops_on_another_thread(world: &World, stream: &Stream) -> thread::JoinHandle<()> {
     let arrays = [(); 2].map(|()| world.rt.zeros::<u8>(PAGE / 2, stream).unwrap());
     world.spawn(move |_| drop(arrays))
 }
 
 #[test]
-fn drop_against_pressure_through_the_porch() {
+fn drop_against_pressure_through_the_remote_frees() {
     model(1, |world| {
-        let visitor = drops_from_a_visitor(world, &world.streams[0]);
+        let dropper = drops_on_another_thread(world, &world.streams[0]);
         world.check(&world.filled(PAGE, 2, 1), 2);
-        visitor.join().unwrap();
+        dropper.join().unwrap();
     });
 }
 
 #[test]
-fn drop_against_the_end_of_its_stream_through_the_porch() {
+fn drop_against_the_end_of_its_stream_through_the_remote_frees() {
     model(1, |world| {
         let stream = world.rt.stream().unwrap();
-        let visitor = drops_from_a_visitor(world, &stream);
+        let dropper = drops_on_another_thread(world, &stream);
         drop(stream);
-        visitor.join().unwrap();
+        dropper.join().unwrap();
         assert_eq!(world.rt.purge_nursery().unwrap(), PAGE);
     });
 }
@@ -211,5 +214,62 @@ fn a_guard_against_another_streams_guard() {
         other.join().unwrap();
         world.check(&low, 2);
         world.check(&array.slice(PAGE / 2..).unwrap(), 3);
+    });
+}
+
+#[test]
+fn a_first_upload_against_a_guard_and_an_eviction() {
+    static SEEN_IN_TRANSIT: OnceLock<()> = OnceLock::new();
+    model(2, |world| {
+        let array = world.rt.array(vec![1u8; PAGE]).unwrap();
+        let same = array.clone();
+        let other = world.spawn(move |world| {
+            if matches!(same.header().lock().residency, Residency::InTransit) {
+                SEEN_IN_TRANSIT.get_or_init(|| ());
+            }
+            world.fill(&same.slice(..1).unwrap(), 2, 1).unwrap();
+            same.evict().unwrap();
+        });
+        drop(array.slice(1..).unwrap().read(&world.streams[0]).unwrap());
+        other.join().unwrap();
+        world.check(&array.slice(..1).unwrap(), 2);
+        world.check(&array.slice(1..).unwrap(), 1);
+    });
+    assert!(SEEN_IN_TRANSIT.get().is_some());
+}
+
+#[test]
+fn a_first_upload_against_discard() {
+    model(1, |world| {
+        let array = world.rt.array(vec![1u8; PAGE]).unwrap();
+        let same = array.clone();
+        let other = world.spawn(move |_| same.discard());
+        assert!(matches!(array.read(&world.streams[0]).map(drop), Ok(()) | Err(Error::Freed)));
+        other.join().unwrap();
+        assert!(!array.is_resident() && array.to_vec(&world.streams[0]).is_err());
+    });
+}
+
+#[test]
+fn a_first_upload_against_a_capture_on_its_stream() {
+    model(1, |world| {
+        let array = world.rt.array(vec![1u8; PAGE]).unwrap();
+        let other = world.spawn(|world| world.streams[0].capture(|| Ok::<_, Error>(())).map(drop));
+        let read = array.read(&world.streams[0]).map(drop);
+        for result in [read, other.join().unwrap()] {
+            assert!(matches!(result, Ok(()) | Err(Error::Capture(_))));
+        }
+        world.check(&array, 1);
+    });
+}
+
+/// Each needs the whole budget, so they go through the admission queue.
+#[test]
+fn two_guards_that_cannot_both_fit() {
+    model(1, |world| {
+        let [own, theirs] = [1u8, 2].map(|byte| world.rt.array(vec![byte; PAGE]).unwrap());
+        let other = world.spawn(move |world| theirs.read(&world.streams[1]).map(drop));
+        drop(own.read(&world.streams[0]).unwrap());
+        other.join().unwrap().unwrap();
     });
 }

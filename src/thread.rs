@@ -63,7 +63,7 @@ pub(crate) fn has_allocated(bytes: usize, enough: usize) -> bool {
     })
 }
 
-/// Something that this thread holds and others may be waiting for: a guard, or a turn.
+/// Counts a guard or a turn that this thread holds, since others may be waiting for it to end.
 pub(crate) struct ThreadHold(PhantomData<*const ()>);
 
 impl ThreadHold {

@@ -1,4 +1,6 @@
-//! The fast path for an array's death and for a nursery miss.
+//! The fast path for dropping an array, and for allocating one after a miss in the nursery.
+//!
+//! Each function does what the general path in `handle` would, or else reports that it could not.
 
 use crate::log::event;
 use crate::memory::{ArrayHeader, Contents, Residency};
@@ -32,8 +34,8 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
     Some((state.usage.collapse_in_order(home), len))
 }
 
-/// Gives a spare header a block from the free space, if the likeliest span will do. Returns whether
-/// it did.
+/// Gives a spare header a block from the free space, if the first span that fits needs no wait.
+/// Returns whether it did.
 #[inline(never)]
 pub(crate) fn fill(spare: &ArrayHeader, len: usize, stream: &StreamState) -> bool {
     let (memory, stream) = (&*stream.memory, stream.id());

@@ -29,7 +29,7 @@ impl<'s, T: Pod> ReadGuard<'s, T> {
     }
 
     #[inline(always)]
-    pub(crate) fn committed(raw: RawGuard<'s>, len: usize) -> Self {
+    pub(super) fn committed(raw: RawGuard<'s>, len: usize) -> Self {
         Self { raw, len, element: PhantomData }
     }
 

@@ -1,4 +1,4 @@
-//! The counted handle: how an array is born, and how its last handle ends it.
+//! The counted handle: how an array is allocated, and how its last handle ends it.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -49,7 +49,8 @@ impl Handle {
         stream: &StreamState,
     ) -> Result<Self> {
         let len = (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1);
-        // With one stream at work there are no fences to keep apart, so a tight fit comes first.
+        // Nurseries keep streams from waiting for each other. With only one stream at work, an
+        // immovable block gains more from being placed well.
         let offer = if fit == Fit::Tight && memory.nurseries.others_are_empty(stream.id()) {
             Offer::Nothing
         } else {
@@ -121,7 +122,7 @@ impl Handle {
     }
 
     /// Another handle, if the array of that generation still has one.
-    pub(crate) fn revive(header: Arc<ArrayHeader>, generation: u64) -> Option<Self> {
+    pub(super) fn revive(header: Arc<ArrayHeader>, generation: u64) -> Option<Self> {
         let state = header.lock();
         if state.generation != generation || header.handles() == 0 {
             return None;
@@ -167,7 +168,7 @@ impl Drop for Handle {
 }
 
 impl Handle {
-    /// Only its drop calls this.
+    /// The general path of `drop`.
     #[inline(never)]
     fn end(&mut self) {
         let header = &**self.0;
@@ -184,7 +185,8 @@ impl Handle {
         }
         handles.store(0, Release);
         if state.borrows.is_empty() {
-            // SAFETY: this was the last handle, there is no claim, and the handle is being dropped.
+            // SAFETY: this was the last handle, there is no borrow, and the handle is being
+            // dropped.
             unsafe { self.0.recycle(state) };
         }
     }

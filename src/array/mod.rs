@@ -43,7 +43,7 @@ use crate::stream::{Access, BorrowRequest, Purpose, RawGuard, Stream};
 /// ```
 pub struct Array<T> {
     pub(crate) handle: Handle,
-    /// In bytes.
+    /// The view's offset, in bytes.
     start: usize,
     pub(crate) len: usize,
     /// The view covers all of its storage.

@@ -36,7 +36,7 @@ pub struct Pin {
     range: Range<usize>,
 }
 
-/// One stream of a pin. The hold drops before the lane.
+/// One stream of a pin. The borrow is the first field, so that it ends while the stream is open.
 struct User {
     borrow: Borrow,
     stream_state: Arc<StreamState>,

@@ -1,4 +1,4 @@
-//! The one door to a device.
+//! The wrapper through which every call to a device goes.
 
 use std::any::Any;
 use std::mem::ManuallyDrop;

@@ -16,7 +16,7 @@ pub(crate) use self::{driver::Driver, fork::Process};
 
 use crate::error::Result;
 
-/// A device address, or the address of pinned host memory.
+/// A device address, or the address of page-locked host memory.
 pub(crate) type Address = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,9 +42,9 @@ pub(crate) struct Previous(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
-    /// From pinned host memory to the device.
+    /// From page-locked host memory to the device.
     Up,
-    /// From the device to pinned host memory.
+    /// From the device to page-locked host memory.
     Down,
     /// From the device to the device. The ranges may overlap only if the target is the lower, and
     /// then both addresses and the length are multiples of 256.
@@ -65,9 +65,9 @@ pub(crate) struct DeviceInfo {
     pub(crate) virtual_memory: bool,
     /// Device addresses are host addresses, so that a guard can give a slice.
     pub(crate) addressable: bool,
-    /// Work is done by the time that its call returns, so that copies need no pinned memory.
+    /// Work is done by the time that its call returns, so that copies need no page-locked memory.
     pub(crate) immediate: bool,
-    /// Copies carry bytes. If not, pinned memory is never touched and costs the host nothing.
+    /// Copies carry bytes. If not, page-locked memory is never touched and costs the host nothing.
     pub(crate) backed: bool,
 }
 
@@ -111,7 +111,7 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
 
     fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>>;
     unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()>;
-    /// Announces that the host is about to touch pinned or device memory, for a back end that
+    /// Announces that the host is about to touch page-locked or device memory, for a back end that
     /// checks that all conflicting work is known to have finished.
     fn host_access(&self, _address: Address, _len: usize, _write: bool) -> Result<()> {
         Ok(())

@@ -26,7 +26,7 @@ pub struct Stats {
     pub page_bytes: usize,
     /// The host's copies of evicted arrays, now.
     pub spilled_bytes: usize,
-    /// The pinned host memory that it holds, for spills and transfers.
+    /// The page-locked host memory that it holds, for spills and transfers.
     pub pinned_host_bytes: usize,
     /// Moved by compaction, in total.
     pub moved_bytes: usize,
@@ -38,7 +38,7 @@ pub struct Stats {
     pub allocations: u64,
     /// Those of them that came from a nursery.
     pub nursery_hits: u64,
-    /// Driver calls for a page, a slab or pinned host memory.
+    /// Driver calls for a page, a slab or page-locked host memory.
     pub driver_allocations: u64,
     /// The times that the host has waited for the device.
     pub host_waits: u64,

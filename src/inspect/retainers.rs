@@ -5,7 +5,7 @@
 //! most twice however many roots there are. The paths to what different roots own share no object,
 //! so together they are linear too.
 //!
-//! A traced `Array` reports two addresses as leaves. Its storage's names the array, even in a heap
+//! A traced `Array` reports two addresses as leaves. Its header's names the array, even in a heap
 //! that serves several runtimes. Its own tells whether the handle passed to `why` is in a heap.
 
 use std::cmp::Reverse;

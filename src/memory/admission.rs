@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use crate::backend::Process;
 use crate::shim::{AtomicBool, Condvar, ParkingGuard, ParkingMutex, now};
-use crate::sync::{Rank, Ranked};
+use crate::sync::{Rank, Ranked, assert_no_lock_is_held};
 use crate::thread::ThreadHold;
 use crate::tuning::{ADMISSION_LEASE, MOST_LEASE_EXTENSIONS};
 
@@ -67,6 +67,7 @@ impl AdmissionQueue {
 
     /// Waits for this thread's turn.
     pub(crate) fn enter(&self, runtime_is_busy: impl Fn() -> bool) -> Turn<'_> {
+        assert_no_lock_is_held();
         self.with_tickets(|tickets| {
             let ticket = tickets.next;
             tickets.next += 1;

@@ -1,4 +1,4 @@
-//! The guards, pins and graphs that keep one array's block in place.
+//! The record of the guards, pins and graphs that keep one array's block in place.
 
 use std::ops::Range;
 
@@ -17,21 +17,22 @@ pub(crate) struct BorrowRecord {
     pub(crate) writes: bool,
     pub(crate) holder: Holder,
     pub(crate) stream: StreamRef,
-    /// The count of stamps when the lane was put behind them, if it was.
+    /// [`Usage::stamps`](super::usage::Usage::stamps) at the moment when the stream was made to
+    /// wait for the array's work. `None` if it was not made to.
     pub(crate) ordered_at: Option<u32>,
 }
 
-/// Names a claim by its place, which it keeps until it is removed.
+/// The index of a record, which does not change until it is removed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Place(usize);
 
 impl Place {
-    /// Where a claim goes if there is no other.
+    /// Where a borrow goes if there is no other.
     pub(crate) const FIRST: Self = Self(0);
     pub(crate) const NOWHERE: Self = Self(usize::MAX);
 }
 
-/// The count comes first, since it is all that an array's death reads.
+/// The count comes first, since it is the only field that dropping an array reads.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Borrows {
@@ -75,7 +76,7 @@ impl Borrows {
         Place(index + 1)
     }
 
-    /// Removes the one claim that there is, and says whether it wrote.
+    /// Removes the one borrow that there is, and says whether it wrote.
     #[inline(always)]
     pub(crate) fn remove_sole(&mut self) -> bool {
         debug_assert!(self.count == 1 && self.first.is_some());

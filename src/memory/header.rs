@@ -1,10 +1,12 @@
 //! An array's header, and where it goes when the array dies.
 //!
-//! The `Arc` keeps only the header's memory; the array lives while it has a handle or a claim.
-//! All of those have one count of the `Arc` between them, a [`HeaderRef`], which passes to
-//! whichever is last. The count of handles reaches zero only under the array's lock, which makes
-//! exactly one thread, the last handle's or the last claim's, see the death. A dead array's header
-//! goes to the nursery with its block, so that reusing both takes one lock and no host allocation.
+//! An array lives while it has a handle or a borrow; the header's `Arc` only keeps the header's
+//! memory. Handles and borrows share one strong reference, a [`HeaderRef`], and the last of them
+//! releases it. The count of handles reaches zero only under the array's lock, so exactly one
+//! thread sees the death.
+//!
+//! A dead array's header goes to the nursery together with its block, so that reusing both takes
+//! one lock and no host allocation.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -27,7 +29,7 @@ use crate::tuning::SHORTEST_NAP;
 
 pub(crate) type Source = &'static Location<'static>;
 
-/// The cache lines of a header that its array's birth and death touch.
+/// How many of a header's cache lines allocating and dropping touch.
 const HOT_LINES: usize = 3;
 
 /// Aligned so that two threads' arrays share no cache line.
@@ -35,7 +37,8 @@ const HOT_LINES: usize = 3;
 pub(crate) struct ArrayHeader {
     pub(crate) memory: Arc<DeviceState>,
     pub(crate) index: Owner,
-    /// Where its block was when it last died.
+    /// The span of its block when its last array died, so that freeing can prefetch without the
+    /// lock.
     last_span: AtomicU32,
     pub(crate) handles: AtomicUsize,
     recency: AtomicU64,
@@ -84,14 +87,14 @@ impl ArrayHeader {
         state
     }
 
-    /// For the short paths, which alone keep [`ArrayState::fast_path`] true.
+    /// Locks without resetting [`ArrayState::fast_path`], which the caller must keep true.
     #[inline(always)]
     pub(crate) fn try_lock_fast(&self) -> Option<SilentGuard<'_, ArrayState>> {
         self.state.try_lock_silently()
     }
 
-    /// Among very many arrays the header is seldom in the cache, and taking its lock would keep the
-    /// processor from fetching its lines side by side.
+    /// Among very many arrays the header is seldom cached. Its lock is a barrier, after which its
+    /// lines would be fetched one by one, so this fetches them together first.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
         (0..HOT_LINES).for_each(|line| os::prefetch(ptr::from_ref(self).addr() + line * 64));
@@ -106,14 +109,14 @@ impl ArrayHeader {
         self.handles.load(Acquire)
     }
 
-    /// The caller holds the lock, and has given up the last handle or claim.
+    /// The caller holds the lock, and has given up the last handle or borrow.
     #[inline(always)]
     pub(crate) fn note_death(&self, span: SpanId) {
         self.handles.store(0, Release);
         self.last_span.store(span, Relaxed);
     }
 
-    pub(crate) fn last_span(&self) -> SpanId {
+    pub(super) fn last_span(&self) -> SpanId {
         self.prefetch();
         self.last_span.load(Relaxed)
     }
@@ -142,7 +145,7 @@ impl ArrayHeader {
         state.reset(&self.memory);
         self.memory.record(|log, driver| log.freed(self.index, driver));
         let Some(&Block { span, len, .. }) = state.block() else {
-            return Disposal::Header(state.home);
+            return Disposal::Spare(state.home);
         };
         self.note_death(span);
         match self.memory.nursery_stamp(&state.usage.writes, state.home) {
@@ -154,12 +157,13 @@ impl ArrayHeader {
     #[inline(always)]
     pub(crate) fn recycle(self: Arc<Self>, disposal: Disposal) {
         // Cloning the `Arc` instead would write a counter that every thread shares.
-        // SAFETY: `self` keeps the memory alive until a nursery has it. A nursery keeps things only
-        // while open, and its stream holds the memory until it has closed it, under the lock that
-        // the keeping call returns. The reference is not used once that is released.
+        // SAFETY: `self` keeps the memory alive until a nursery has taken it. A nursery takes
+        // things only while its stream is open, and that stream holds the memory until it has
+        // closed the nursery, which needs the lock that `keep` returns. The reference is not used
+        // after that.
         let memory = unsafe { &*Arc::as_ptr(&self.memory) };
         match disposal {
-            Disposal::Header(home) => drop(memory.nurseries.keep_spare(home, self)),
+            Disposal::Spare(home) => drop(memory.nurseries.keep_spare(home, self)),
             Disposal::Nursery(last_work, len) => {
                 match memory.nurseries.keep(last_work, len, DeadBlock::WithHeader(self)).map(drop) {
                     Ok(()) => event!(TRACE, "finalise/nursery", bytes = len),
@@ -187,36 +191,43 @@ impl Drop for ArrayHeader {
     }
 }
 
+/// Where a dead array's header goes.
 pub(crate) enum Disposal {
-    Header(StreamId),
+    /// It has no block, and becomes one of that stream's spares.
+    Spare(StreamId),
+    /// With the last work on its block, and the block's length.
     Nursery(Stamp, usize),
+    /// Another stream may still be using its block.
     Deferred,
 }
 
-/// A live array's header, as one of its handles or claims holds it.
+/// The one strong reference that a live array's handles and borrows share. Each of them has a copy,
+/// which does not drop it.
 pub(crate) struct HeaderRef(ManuallyDrop<Arc<ArrayHeader>>);
 
 impl HeaderRef {
     /// # Safety
     ///
-    /// The caller counts a handle or makes a claim on the live array, and uses the result only
-    /// until it has given that up and released the lock, or else to [`recycle`](Self::recycle) the
+    /// The caller has just added a handle or a borrow to the live array. It uses the result only
+    /// until it has removed that and released the lock, or else to [`recycle`](Self::recycle) the
     /// array.
     #[inline(always)]
     pub(crate) unsafe fn of(header: &Arc<ArrayHeader>) -> Self {
-        // SAFETY: the copy is never dropped, and the live array's own count keeps it valid.
+        // SAFETY: the copy is never dropped, and the live array's strong reference keeps it valid.
         Self(ManuallyDrop::new(unsafe { ptr::read(header) }))
     }
 
-    /// With a count of its own, which only [`inherit`](Self::inherit) gives up.
+    /// Takes over a strong reference, which only [`inherit`](Self::inherit) releases.
     #[inline(always)]
     pub(crate) fn owning(header: Arc<ArrayHeader>) -> Self {
         Self(ManuallyDrop::new(header))
     }
 
+    /// Takes the strong reference back.
+    ///
     /// # Safety
     ///
-    /// The count is the caller's alone, and `self` is not used again.
+    /// No other copy of it will be used, and `self` is not used again.
     #[inline(always)]
     pub(crate) unsafe fn inherit(&self) -> Arc<ArrayHeader> {
         // SAFETY: the original is never dropped, nor used again.
@@ -226,11 +237,11 @@ impl HeaderRef {
     /// # Safety
     ///
     /// The caller has held this lock, the array's own, since it gave up the array's last handle or
-    /// claim. It does not use `self` again.
+    /// borrow. It does not use `self` again.
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
         let disposal = self.die(&mut state);
         drop(state);
-        // SAFETY: whoever sees the death inherits the array's count.
+        // SAFETY: the thread that sees the death takes over the array's strong reference.
         unsafe { self.inherit() }.recycle(disposal);
     }
 }

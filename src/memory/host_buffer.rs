@@ -12,7 +12,7 @@ use crate::order::{Stamp, StreamId};
 use crate::space::{ALIGNMENT, Fenced};
 use crate::tuning::COPY_CHUNK;
 
-/// A block of pinned memory that goes back to its pool when dropped.
+/// A block of host memory for transfers, which goes back to its pool when dropped.
 pub(crate) struct HostBuffer<M: Deref<Target = DeviceState>> {
     pub(crate) memory: M,
     fenced: Option<Fenced>,

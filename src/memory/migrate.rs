@@ -114,7 +114,7 @@ impl ArrayState {
         Ok(self.take_block())
     }
 
-    /// Moves the block of an array with no claims to the start of a free span, which is either
+    /// Moves the block of an array with no borrows to the start of a free span, which is either
     /// long enough or just before the block. Returns the block's new span.
     pub(crate) fn relocate(
         &mut self,

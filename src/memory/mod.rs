@@ -1,7 +1,7 @@
-//! Everything that arrays share, alive until the last handle of any kind is gone.
+//! One device's memory, and the header of each array in it.
 //!
-//! Locks are taken in this order: the pool, one array, one nursery, then any of the rest, which
-//! lead to no others but the clocks'.
+//! [`DeviceState`] is what all of a runtime's arrays share. It lives until the last handle of any
+//! kind is gone. [`Rank`] gives the order in which locks are taken.
 
 mod admission;
 mod borrows;
@@ -44,7 +44,7 @@ use crate::tuning::RECENCY_STEP;
 
 /// A block that no live array needs.
 pub(crate) enum DeadBlock {
-    /// Still with its dead array's header, so that the two are reused together.
+    /// It is still in its dead array's header, so that the two are reused together.
     WithHeader(Arc<ArrayHeader>),
     /// Given up by an array that lives on.
     Alone(Box<Fenced>),
@@ -65,14 +65,14 @@ impl DeadBlock {
 pub(crate) struct OwnStreams {
     pub(crate) moves: StreamId,
     pub(crate) up: StreamId,
-    pub(crate) down: StreamId,
+    down: StreamId,
 }
 
 pub(crate) struct DeviceState {
     pub(crate) order: Order,
     pub(crate) table: Table<ArrayHeader>,
     pub(crate) nurseries: Nurseries<DeadBlock, Arc<ArrayHeader>>,
-    pub(crate) own_streams: OwnStreams,
+    own_streams: OwnStreams,
     pub(crate) staging: HostPool,
     pub(crate) spills: Spills,
     pub(crate) admission: AdmissionQueue,
@@ -82,7 +82,8 @@ pub(crate) struct DeviceState {
     pool: Mutex<Pool>,
 }
 
-/// What the slow path writes, on cache lines of its own.
+/// Counters that the slow path writes. They have cache lines of their own, so that the fast path's
+/// reads of their neighbours stay cheap.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Traffic {
@@ -162,7 +163,8 @@ impl DeviceState {
         }
     }
 
-    /// Its holder may wait for the device, so no `Drop` takes it while anything can allocate.
+    /// Locks the free space. A drop must not call this, since the holder may be waiting for the
+    /// device.
     pub(crate) fn pool(&self) -> MutexGuard<'_, Pool> {
         self.pool.lock()
     }
@@ -173,12 +175,12 @@ impl DeviceState {
     }
 
     /// Whether some thread is making room or queueing an upload, either of which can take long.
-    pub(crate) fn is_busy(&self) -> bool {
+    fn is_busy(&self) -> bool {
         self.traffic.loading.load(Relaxed) > 0 || self.try_pool().is_none()
     }
 
-    /// A stamp for "used just now": exact within a thread, and between threads to within one slow
-    /// allocation.
+    /// A number that means "used just now". Such numbers are in exact order within a thread, and in
+    /// order between threads to within one slow allocation.
     #[inline]
     pub(crate) fn recency(&self) -> u64 {
         thread::next_recency(self.traffic.recency_floor.load(Relaxed))
@@ -189,13 +191,14 @@ impl DeviceState {
         self.traffic.recency_floor.store(self.recency() + RECENCY_STEP, Relaxed);
     }
 
-    /// The last work of `home` on a block, if no other stream may still be using it.
+    /// The stamp under which a block can enter the nursery of `home`. `None` if another stream may
+    /// still be using the block.
     #[inline]
-    pub(crate) fn nursery_stamp(&self, fences: &Fences, home: StreamId) -> Option<Stamp> {
+    fn nursery_stamp(&self, fences: &Fences, home: StreamId) -> Option<Stamp> {
         self.order.is_clear(fences, home).then(|| fences.of(home))
     }
 
-    /// Lets go of a block whose array lives on, to the nursery of `home` if that is given.
+    /// Frees a block whose array lives on. It goes to the nursery of `home`, if that is given.
     pub(crate) fn give_up(&self, fenced: Fenced, home: Option<StreamId>) {
         let last_work = home.and_then(|home| self.nursery_stamp(&fenced.fences, home));
         let (len, dead) = (fenced.block.len, DeadBlock::Alone(Box::new(fenced)));

@@ -1,7 +1,8 @@
-//! The free space, and the way that dead blocks take into it.
+//! The free space, and how dead blocks return to it.
 //!
-//! A block that another stream has not finished with stays apart for as long as it can. Merged at
-//! once, it would pass its fences to all its free neighbours, and unrelated streams would wait.
+//! A block that another stream is still using is kept *pending*, unmerged, for as long as possible.
+//! Merging it at once would pass its fences to all its free neighbours, and unrelated streams would
+//! then wait for its work.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -17,8 +18,8 @@ use crate::order::{Fences, Poller, Stamp, StreamId};
 use crate::space::{Fenced, Owner, Pages, SpanId};
 use crate::tuning::{MOST_BUSY_STREAMS, MOST_PENDING, MOST_PREFETCHED, MOST_SPARES_IN_THE_POOL};
 
-/// The arrays that have been given blocks since eviction last looked. It gives up noting them when
-/// looking at all arrays again would cost no more.
+/// The arrays that have been given blocks since eviction last looked. It notes only `credit` of
+/// them, since beyond that it is as cheap for eviction to visit every array again.
 #[derive(Default)]
 pub(crate) struct NewlyResident {
     owners: Vec<Owner>,
@@ -37,7 +38,7 @@ impl NewlyResident {
         }
     }
 
-    /// `None` if it has given up.
+    /// `None` if some were not noted.
     pub(crate) fn take(&mut self) -> Option<Vec<Owner>> {
         Some(mem::take(&mut self.owners)).filter(|_| self.credit > 0)
     }
@@ -50,7 +51,7 @@ pub(crate) struct Pool {
     pending_bytes: usize,
     /// Headers whose blocks went to the free space.
     spares: Vec<Arc<ArrayHeader>>,
-    /// Kept empty, for its capacity.
+    /// A buffer for draining, which is empty between calls.
     dead: Vec<DeadBlock>,
     /// The blocks taken from the free space, and their bytes.
     pub(crate) taken: u64,
@@ -93,7 +94,7 @@ impl Pool {
         Some(fenced)
     }
 
-    /// A spare header, with more for the lane's next allocations.
+    /// Takes a spare header, and moves more into the stream's nursery for its next allocations.
     pub(crate) fn spare(
         &mut self,
         memory: &DeviceState,
@@ -108,17 +109,17 @@ impl Pool {
         self.spares = Vec::new();
     }
 
-    /// Empties the inbox. Blocks that `stream` would have to wait for are set apart.
+    /// Frees the deferred blocks. Those that `stream` would have to wait for become pending.
     #[inline]
     pub(crate) fn free_deferred(&mut self, memory: &DeviceState, stream: Option<StreamId>) {
         memory.nurseries.take_deferred(&mut self.dead);
         if !self.dead.is_empty() {
             let stream = stream.unwrap_or(memory.own_streams.moves);
-            self.sort_dead(memory, |fences| memory.order.is_clear(fences, stream));
+            self.free_drained(memory, |fences| memory.order.is_clear(fences, stream));
         }
     }
 
-    /// Frees up to `most` of a lane's oldest dead blocks. Returns whether it freed any.
+    /// Frees up to `most` of a stream's oldest dead blocks. Returns whether it freed any.
     pub(crate) fn drain_stream(
         &mut self,
         memory: &DeviceState,
@@ -128,13 +129,13 @@ impl Pool {
         memory.nurseries.drain(stream, most, &mut self.dead);
         let any = !self.dead.is_empty();
         if any {
-            self.sort_dead(memory, |_| true);
+            self.free_drained(memory, |_| true);
         }
         any
     }
 
     /// Frees the dead blocks that other streams have finished with, until the request fits.
-    /// Returns the bytes that they were found not to have finished with.
+    /// Returns how many dead bytes they are still using.
     pub(crate) fn drain_finished(
         &mut self,
         memory: &DeviceState,
@@ -162,13 +163,13 @@ impl Pool {
             {
                 (busy_streams, unfinished) = (busy_streams + 1, unfinished + left);
             }
-            self.sort_dead(memory, |_| true);
+            self.free_drained(memory, |_| true);
         }
         unfinished.saturating_add(self.pending_bytes)
     }
 
-    /// Frees dead blocks, finished with or not, until `len` fits. Those set apart go first, from
-    /// the oldest, since they have the least left to wait for.
+    /// Frees dead blocks, even those that are still in use, until `len` fits. Pending blocks go
+    /// first, from the oldest, since they have the least left to wait for.
     pub(crate) fn drain_until_fit(&mut self, memory: &DeviceState, len: usize) -> Option<SpanId> {
         self.free_deferred(memory, None);
         // Other threads may fill a nursery again, so each is visited once.
@@ -182,7 +183,7 @@ impl Pool {
                 None => {
                     streams = streams.checked_sub(1)?;
                     memory.nurseries.drain_next(|_| true, &mut self.dead);
-                    self.sort_dead(memory, |_| true);
+                    self.free_drained(memory, |_| true);
                     // The nursery may have shed blocks just before the visit.
                     self.free_deferred(memory, None);
                 }
@@ -196,7 +197,7 @@ impl Pool {
     }
 
     #[inline(never)]
-    fn sort_dead(&mut self, memory: &DeviceState, merge_now: impl Fn(&Fences) -> bool) {
+    fn free_drained(&mut self, memory: &DeviceState, merge_now: impl Fn(&Fences) -> bool) {
         let mut dead = mem::take(&mut self.dead);
         if self.pages.space.outgrows_the_cache() && dead.len() <= MOST_PREFETCHED {
             self.prefetch(&dead);
@@ -210,7 +211,7 @@ impl Pool {
         self.dead = dead;
     }
 
-    /// Fetches what freeing a few blocks will touch side by side, rather than each in its turn.
+    /// Prefetches the spans of a few blocks, so that their cache misses overlap.
     #[inline(never)]
     fn prefetch(&self, dead: &[DeadBlock]) {
         let space = &self.pages.space;

@@ -10,7 +10,7 @@ use crate::space::{Fenced, Fit, Owner};
 use crate::thread::ThreadHold;
 
 pub(crate) trait BlockAllocator: Send + Sync {
-    /// Finds a block that the lane's nursery did not have. It may run collections, so the caller
+    /// Finds a block that the stream's nursery did not have. It may run collections, so the caller
     /// holds no lock.
     fn obtain(&self, request: &mut Request) -> Result<Fenced>;
 }
@@ -20,7 +20,7 @@ pub(crate) struct Request<'a, 'm> {
     pub(crate) stream: StreamId,
     pub(crate) owner: Owner,
     pub(crate) fit: Fit,
-    /// The block will be held, out of other threads' reach.
+    /// A guard will hold the block, so other threads will not be able to evict it.
     pub(crate) for_guard: bool,
     pub(crate) wait: &'a mut WaitState<'m>,
     /// Ends the guards that the same call has taken so far, so that it does not wait holding them.
@@ -40,7 +40,8 @@ impl<'m> WaitState<'m> {
         Self { memory, turn: None, waiting_since: None }
     }
 
-    /// Waits for a turn, unless this thread holds something that those ahead may be waiting for.
+    /// Waits for admission, unless this thread holds a guard or a turn. Those ahead of it in the
+    /// queue could be waiting for that.
     pub(crate) fn queue(&mut self) {
         if !ThreadHold::any() {
             self.turn = Some(self.memory.admission.enter(|| self.memory.is_busy()));

@@ -1,6 +1,6 @@
 //! Where an array's contents are, and the steps from one such place to another.
 //!
-//! These only keep the books. `migrate` queues the copies that go with them.
+//! These only change the state. `migrate` queues the copies that go with them.
 
 use std::mem;
 

@@ -11,12 +11,12 @@ pub(crate) struct Usage {
     pub(crate) reads: Fences,
     /// Some read is known to follow all the writes.
     reads_cover_writes: bool,
-    /// Counts stamps, so that a claim can tell whether it saw them all.
+    /// Counts the stamps added, so that a borrow can tell whether any came after it began.
     pub(crate) stamps: u32,
 }
 
 impl Usage {
-    /// Work that follows all earlier work on the block.
+    /// Notes a write that follows all earlier work on the block, and so replaces its stamps.
     #[inline(always)]
     pub(crate) fn supersede(&mut self, stamp: Stamp) {
         self.reads.clear();
@@ -38,15 +38,15 @@ impl Usage {
         self.stamps = self.stamps.wrapping_add(1);
     }
 
-    /// Whether new work on the lane is known to follow all of this, which is one stamp of each
-    /// kind.
+    /// Whether new work on the stream is known to follow all of this, and there is at most one
+    /// stamp for reads and one for writes.
     #[inline(always)]
-    pub(crate) fn is_ordered_for(&self, stream: StreamId) -> bool {
+    pub(super) fn is_ordered_for(&self, stream: StreamId) -> bool {
         let covered = self.reads_cover_writes && self.writes.is_at_most_one();
         self.reads.is_only(stream) && (covered || self.writes.is_only(stream))
     }
 
-    /// Notes more work, where the usage is plain for its lane.
+    /// Notes more work, given that the usage [is ordered for](Self::is_ordered_for) its stream.
     #[inline(always)]
     pub(crate) fn add_in_order(&mut self, stamp: Stamp, writes: bool) {
         debug_assert!(self.is_ordered_for(stamp.stream()));
@@ -59,7 +59,8 @@ impl Usage {
         self.stamps = self.stamps.wrapping_add(1);
     }
 
-    /// Collapses a usage that is plain for the lane, and returns that lane's last work.
+    /// As [`collapse`](Self::collapse), given that the usage is ordered for the stream. Returns
+    /// that stream's last work.
     #[inline(always)]
     pub(crate) fn collapse_in_order(&mut self, stream: StreamId) -> Stamp {
         debug_assert!(self.is_ordered_for(stream));
@@ -71,9 +72,9 @@ impl Usage {
         last
     }
 
-    /// Leaves in `writes` alone what the block's next owner must follow.
+    /// Moves into `writes` all that the block's next owner must follow, and empties `reads`.
     #[inline(always)]
-    pub(crate) fn collapse(&mut self) {
+    pub(super) fn collapse(&mut self) {
         if !self.reads.is_empty() {
             if mem::take(&mut self.reads_cover_writes) {
                 self.writes.clear();

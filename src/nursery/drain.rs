@@ -1,4 +1,4 @@
-//! The ways from the nurseries to the free space: the inbox, and visits to the stocked lanes.
+//! How blocks get from the nurseries to the free space: as deferred frees, or by draining.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ impl<D, S> Nurseries<D, S> {
         }
     }
 
-    /// Swaps the inbox with an empty vector.
+    /// Swaps the deferred frees with an empty vector.
     #[inline]
     pub(crate) fn take_deferred(&self, empty: &mut Vec<D>) {
         if self.shared.0.has_deferred.load(Relaxed)
@@ -31,12 +31,12 @@ impl<D, S> Nurseries<D, S> {
         }
     }
 
-    /// Drops what is in the inbox, and whatever is posted later.
+    /// Drops the deferred frees, and any that come later.
     pub(crate) fn shut_down(&self) {
         let _dropped_after_the_lock = self.shared.0.deferred.lock().take();
     }
 
-    /// How many lanes [`drain_next`](Self::drain_next) would visit before it came round again.
+    /// How many streams [`drain_next`](Self::drain_next) would visit before it came round again.
     pub(crate) fn listed_count(&self) -> usize {
         self.shared.0.listed.lock().len()
     }
@@ -45,15 +45,15 @@ impl<D, S> Nurseries<D, S> {
         self.shared.0.listed.lock().iter().all(|&stream| stream == own)
     }
 
-    /// Takes up to `most` of a lane's oldest blocks.
+    /// Takes up to `most` of a stream's oldest blocks.
     pub(crate) fn drain(&self, stream: StreamId, most: usize, drained: &mut Vec<D>) {
         let blocks = &mut self.lock_with_remote_frees(self.by_stream.get(stream)).blocks;
         drained.extend(std::iter::from_fn(|| blocks.pop_oldest()).take(most));
     }
 
-    /// Visits the next stocked lane, and takes its blocks from the oldest on, while `wanted`
-    /// accepts their last work. Returns the lane and the bytes that stay. The caller holds the lock
-    /// of the space, so no other thread looks at the list while the lane is off it.
+    /// Visits the next listed stream, and takes its blocks from the oldest on, while `wanted`
+    /// accepts their last work. Returns the stream and the bytes that stay. The caller holds the
+    /// pool's lock, so no other thread looks at the list while the stream is off it.
     pub(crate) fn drain_next(
         &self,
         mut wanted: impl FnMut(Stamp) -> bool,
@@ -71,8 +71,8 @@ impl<D, S> Nurseries<D, S> {
         Some((stream, nursery.blocks.bytes()))
     }
 
-    /// Until the result drops, dead blocks go straight to the inbox. The caller holds the lock of
-    /// the space, and drains the nurseries next.
+    /// Until the result drops, dead blocks are deferred rather than kept. The caller holds the
+    /// pool's lock, and drains the nurseries next.
     pub(crate) fn bypass(&self) -> Bypass<'_> {
         self.bypassed.store(true, Relaxed);
         Bypass(&self.bypassed)

@@ -1,8 +1,8 @@
 //! Dead blocks, kept for the next request of the same size on the same stream.
 //!
-//! Each lane has a bounded nursery under a lock of its own. What a nursery does not keep goes to
-//! one inbox, which the next slow allocation empties into the free space. So a drop never takes
-//! the lock of the space, whose holder may be waiting for the device.
+//! Each stream has a bounded nursery under a lock of its own. What a nursery does not keep goes on
+//! one list of *deferred frees*, which the next slow allocation merges into the free space. So a
+//! drop never takes the pool's lock, whose holder may be waiting for the device.
 
 mod drain;
 mod lru;
@@ -40,14 +40,13 @@ struct Padded<T>(T);
 
 struct Slot<D, S> {
     nursery: Padded<Mutex<Nursery<D, S>>>,
-    /// Locked after the nursery, or alone.
     remote_frees: Padded<Mutex<RemoteFrees<D>>>,
-    /// The thread that last missed here, or zero.
+    /// The thread that allocates here, judged by its last miss, or zero. Others' frees are remote.
     owner_thread: AtomicU64,
 }
 
 struct Shared<D> {
-    /// The lanes whose nurseries may hold something, the least recently visited first.
+    /// The streams whose nurseries may hold something, the least recently visited first.
     listed: Mutex<VecDeque<StreamId>>,
     /// `None` once nothing can be allocated any more.
     deferred: Mutex<Option<Vec<D>>>,
@@ -57,12 +56,13 @@ struct Shared<D> {
 struct Nursery<D, S> {
     blocks: Lru<D>,
     open: bool,
+    /// It is in [`Shared::listed`].
     listed: bool,
     takes_remote_frees: bool,
     hits: u64,
     hit_bytes: u64,
     spares: Vec<S>,
-    /// Kept empty, to swap with the porch's.
+    /// An empty buffer to swap with the remote-free list.
     remote_batch: Vec<(usize, Stamp, D)>,
 }
 
@@ -108,7 +108,7 @@ impl<D, S> Nurseries<D, S> {
         self.shed_above.store(bytes, Relaxed);
     }
 
-    /// Makes sure that the lane has a nursery, which keeps nothing until it is opened.
+    /// Makes sure that the stream has a nursery, which keeps nothing until it is opened.
     pub(crate) fn add(&self, stream: StreamId) {
         let _one_at_a_time = self.shared.0.listed.lock();
         while self.by_stream.count() <= stream.index() {
@@ -135,7 +135,7 @@ impl<D, S> Nurseries<D, S> {
         self.of(stream).lock().open = true;
     }
 
-    /// Sends the lane's blocks to the inbox, now and until it is opened again.
+    /// Defers the stream's dead blocks, now and until it is opened again.
     pub(crate) fn close(&self, stream: StreamId) {
         let mut nursery = self.lock_with_remote_frees(self.by_stream.get(stream));
         nursery.open = false;
@@ -170,8 +170,9 @@ impl<D, S> Nurseries<D, S> {
         spare.map_or(Offer::Nothing, Offer::Spare)
     }
 
-    /// Looks in the porch. Failing that, it sheds: dead blocks hide how large the free spans really
-    /// are, and a block that is placed badly around them makes memory grow later.
+    /// Looks among the remote frees. Failing that, it gives up its oldest blocks: dead blocks hide
+    /// how large the free spans really are, and a block that is placed badly makes memory grow
+    /// later.
     #[inline(always)]
     fn missed(&self, slot: &Slot<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
         if slot.owner_thread.load(Relaxed) != thread::id() {
@@ -197,7 +198,7 @@ impl<D, S> Nurseries<D, S> {
         nursery.blocks.pop_size(len)
     }
 
-    /// Keeps a block in the nursery of the stamp's lane, or hands it back. The nursery cannot be
+    /// Keeps a block in the nursery of the stamp's stream, or hands it back. The nursery cannot be
     /// closed until the result drops.
     #[inline(always)]
     pub(crate) fn keep(&self, last_work: Stamp, len: usize, dead: D) -> Result<impl Sized, D> {
@@ -212,14 +213,15 @@ impl<D, S> Nurseries<D, S> {
         if !nursery.open || len > self.limit {
             return Err(dead);
         }
-        // Listing comes first: whoever sets the bypass and then misses this lane is seen below.
+        // The nursery is listed before the bypass is read. So a thread that is making room either
+        // finds it in the list, or has its bypass seen here.
         if !nursery.listed {
             self.list(stream, &mut nursery);
         }
         if self.bypassed.load(Relaxed) {
             return Err(dead);
         }
-        // A porch knows nothing of the limit.
+        // Remote frees skip byte accounting, so a nursery limit disables them.
         if remote && self.limit == usize::MAX {
             self.take_remote_frees(slot, &mut nursery, true);
         }
@@ -238,7 +240,7 @@ impl<D, S> Nurseries<D, S> {
         self.shared.0.listed.lock().push_back(stream);
     }
 
-    /// Posts the oldest blocks until no more than `bytes` and `count` are left.
+    /// Defers the oldest blocks until no more than `bytes` and `count` are left.
     #[cold]
     fn shed(&self, blocks: &mut Lru<D>, bytes: usize, count: usize) {
         let too_full = |blocks: &Lru<_>| blocks.bytes() > bytes || blocks.count() > count;
@@ -253,14 +255,14 @@ impl<D, S> Nurseries<D, S> {
         self.of(stream).lock().spares.pop()
     }
 
-    /// Moves spare headers into a lane's nursery, as far as it has room.
+    /// Moves spare headers into a stream's nursery, as far as it has room.
     pub(crate) fn keep_spares(&self, stream: StreamId, spares: &mut Vec<S>) {
         let mut nursery = self.of(stream).lock();
         let room = if nursery.open { MOST_SPARES_IN_A_NURSERY - nursery.spares.len() } else { 0 };
         nursery.spares.extend(spares.drain(spares.len().saturating_sub(room)..));
     }
 
-    /// Keeps a spare header in a lane's nursery, or hands it back. The nursery cannot be closed
+    /// Keeps a spare header in a stream's nursery, or hands it back. The nursery cannot be closed
     /// until the result drops.
     pub(crate) fn keep_spare(&self, stream: StreamId, spare: S) -> Result<impl Sized, S> {
         let mut nursery = self.of(stream).lock();

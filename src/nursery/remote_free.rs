@@ -1,8 +1,9 @@
-//! Where other threads leave their blocks.
+//! The remote-free list, where other threads leave a nursery's blocks.
 //!
-//! A thread that drops what another allocates would pull the nursery's cache lines to and fro. So
-//! it leaves its blocks in the nursery's *porch*, from which they are taken in all at once when the
-//! nursery misses or is looked at. A porch is open only while its nursery would keep any block.
+//! A thread that drops what another allocates would pull the nursery's cache lines back and forth.
+//! So it appends its blocks to a list with a cache line of its own, which is emptied into the
+//! nursery when that misses or is examined. The list is open only while the nursery would keep any
+//! block.
 
 use std::mem;
 
@@ -30,7 +31,7 @@ impl<D, S> Nurseries<D, S> {
         })
     }
 
-    /// A nursery with all its blocks inside, and its porch shut.
+    /// Locks a nursery, after taking in its remote frees and closing their list.
     #[inline]
     pub(super) fn lock_with_remote_frees<'a>(
         &self,
@@ -43,7 +44,7 @@ impl<D, S> Nurseries<D, S> {
         nursery
     }
 
-    /// Empties the porch into the nursery.
+    /// Empties the remote-free list into the nursery.
     #[cold]
     pub(super) fn take_remote_frees(
         &self,
@@ -58,7 +59,8 @@ impl<D, S> Nurseries<D, S> {
         for (len, last_work, dead) in nursery.remote_batch.drain(..) {
             nursery.blocks.push(len, last_work, dead);
         }
-        // Whoever shuts the porch is looking for blocks, and may have read the inbox already.
+        // A caller that closes the list is looking for blocks. It may have read the deferred frees
+        // already, so it would miss any that were shed now.
         if leave_open {
             self.shed(&mut nursery.blocks, usize::MAX, MOST_NURSERY_BLOCKS);
         }

@@ -29,7 +29,7 @@ pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 /// When a stream's events are recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Recording {
-    /// With each stamp, since the stream may be out of reach later.
+    /// With each stamp, since the stream may be destroyed or capturing later.
     Eager,
     /// When something has to wait for a stamp, and at the stream's end.
     Lazy,
@@ -77,7 +77,7 @@ pub(super) struct Clock {
     done: AtomicU64,
     stream: AtomicUsize,
     events: Mutex<Events>,
-    /// The latest tick of each other lane that this stream already waits for.
+    /// The latest tick of each other stream that this stream already waits for.
     pub(super) awaited: Mutex<FxHashMap<StreamId, u64>>,
 }
 
@@ -86,8 +86,8 @@ struct Events {
     source: Option<StreamSource>,
     recorded: VecDeque<Recorded>,
     spare: Vec<RawEvent>,
-    /// Whether stamps may exist that no mark covers.
-    exposed: bool,
+    /// Whether stamps may exist that no event covers.
+    has_uncovered_stamps: bool,
     capturing: bool,
 }
 
@@ -125,19 +125,19 @@ impl Clock {
         self.awaited.lock().clear();
         self.stream.store(source.stream().0, Relaxed);
         let mut events = self.events.lock();
-        events.exposed = false;
+        events.has_uncovered_stamps = false;
         events.source = Some(source);
     }
 
-    /// Covers every stamp and lets go of the stream. After an error it can be tried again. The
-    /// caller holds no lock.
+    /// Records an event that covers every stamp, and releases the stream. After an error it can be
+    /// tried again. The caller holds no lock.
     pub(super) fn stop(&self, driver: &Driver) -> Result<()> {
         let mut events = self.events.lock();
         let lazy = matches!(
             events.source,
             Some(StreamSource::Owned(_) | StreamSource::Adopted { events: Recording::Lazy, .. })
         );
-        if events.exposed || lazy {
+        if events.has_uncovered_stamps || lazy {
             match self.tick_and_record(&mut events, driver) {
                 // The device runs nothing more, so there is nothing to cover.
                 Err(Error::Fault(_)) if !matches!(events.source, Some(StreamSource::Owned(_))) => {}
@@ -159,14 +159,14 @@ impl Clock {
         self.events.lock().source.is_some()
     }
 
-    /// The newest mark, unless it is known to be complete.
+    /// The newest event, unless it is known to be complete.
     pub(super) fn last_recorded(&self) -> Option<Recorded> {
         self.events.lock().recorded.back().copied().filter(|recorded| !self.is_done(recorded.tick))
     }
 
-    /// The earliest mark that covers `tick`, recording one if need be. `None` if the work is done.
+    /// The earliest event that covers `tick`, recording one if need be. `None` if the work is done.
     ///
-    /// The event may be recorded again while the caller uses it, but only on this lane and later,
+    /// The event may be recorded again while the caller uses it, but only on this stream and later,
     /// so it still covers `tick`.
     pub(super) fn event_for(&self, tick: u64, driver: &Driver) -> Result<Option<Recorded>> {
         let mut events = self.events.lock();
@@ -180,13 +180,13 @@ impl Clock {
         }
     }
 
-    /// Records an event now, for a stream that may be out of reach later. If that fails, the
-    /// stamp is covered later as any other would be.
+    /// Records an event now, for a stream that may be destroyed or capturing later. If that fails,
+    /// the stamp is covered later as any other would be.
     pub(super) fn stamp_eagerly(&self, driver: &Driver) -> u64 {
         let mut events = self.events.lock();
         let tick = self.now();
         if !events.capturing && !self.is_done(tick) {
-            events.exposed = true;
+            events.has_uncovered_stamps = true;
             driver.in_cleanup(self.tick_and_record(&mut events, driver));
         }
         tick
@@ -244,7 +244,7 @@ impl Clock {
                 return Err(FOREIGN_CAPTURE);
             }
             let event = events.spare.pop().map_or_else(|| device.create_event(), Ok)?;
-            // The owner of a lazy stream may have begun to capture since that look.
+            // The owner of a lazy stream may have begun to capture since that check.
             let lazy = matches!(
                 events.source,
                 Some(StreamSource::Adopted { events: Recording::Lazy, .. })
@@ -254,7 +254,7 @@ impl Clock {
             });
             recorded.inspect_err(|_| events.spare.push(event))?;
             events.recorded.push_back(Recorded { tick, event });
-            events.exposed = false;
+            events.has_uncovered_stamps = false;
             Ok(Some(Recorded { tick, event }))
         })
     }

@@ -1,11 +1,11 @@
 //! Stream order: who must wait for whom.
 //!
-//! Each stream has a lane with a logical clock, and memory carries [`Fences`]: the stamps of the
-//! work that last touched it. A stamp of the same lane needs nothing, since a stream runs in
-//! order. For a stamp of another lane the device waits on an event, recorded when first needed.
+//! Each stream has an id and a logical clock, and memory carries [`Fences`]: the stamps of the work
+//! that last touched it. A stream need not wait for its own stamps, since it runs in order. For
+//! another stream's stamp the device waits on an event, which is recorded when it is first needed.
 //!
-//! A lane outlives its stream so that old stamps keep their meaning. Its next stream continues the
-//! same clock, and starts behind the last event of the one before.
+//! An id and its clock outlive their stream, so that old stamps keep their meaning. A later stream
+//! that gets the id continues the same clock, and starts behind the last event of the earlier one.
 
 mod clock;
 mod per_stream;
@@ -35,7 +35,7 @@ impl Order {
         Self { driver, clocks: PerStream::new(), closed: Mutex::with_default(Rank::ClosedStreams) }
     }
 
-    /// Makes a stream, and gives it a lane.
+    /// Makes a stream, and gives it an id.
     pub(crate) fn open_owned(&self) -> Result<StreamId> {
         let raw = self.driver.call(|device| device.create_stream())?;
         self.open(StreamSource::Owned(raw))
@@ -67,7 +67,8 @@ impl Order {
         Ok(StreamId(stream))
     }
 
-    /// Puts `raw` behind all that a closed lane did. Unless `forced`, only if that is free.
+    /// Puts `raw` behind all the work of a closed stream, whose id it is to get. Unless `forced`,
+    /// it declines if that would take a wait. Returns whether it did.
     fn hand_over(&self, stream: StreamId, raw: RawStream, forced: bool) -> Result<bool> {
         let clock = self.clock(stream);
         clock.stop(&self.driver)?;
@@ -89,9 +90,9 @@ impl Order {
         self.closed.lock().push_back(stream);
     }
 
-    /// Tries again to let go of the streams that could not be as their lanes closed.
+    /// Tries again to release the closed streams that could not be released at the time.
     pub(crate) fn stop_closed(&self) {
-        // Off the list, so that none is given to a new stream meanwhile.
+        // They are taken off the list, so that no id is given to a new stream meanwhile.
         let mut closed = self.closed.lock();
         let (running, stopped) =
             closed.iter().partition(|&&stream| self.clock(stream).has_stream());
@@ -105,7 +106,7 @@ impl Order {
         self.clocks.get(stream)
     }
 
-    /// The stream of an open lane.
+    /// The driver's handle to an open stream.
     #[inline]
     pub(crate) fn raw_stream(&self, stream: StreamId) -> RawStream {
         self.clock(stream).stream()
@@ -117,7 +118,7 @@ impl Order {
         Stamp::new(stream, self.clock(stream).now())
     }
 
-    /// As [`stamp`](Self::stamp), for one of the first lanes, whose clock takes no call to find.
+    /// As [`stamp`](Self::stamp), for one of the first streams, whose clock takes no call to find.
     #[inline(always)]
     pub(crate) fn stamp_fast(&self, stream: StreamId) -> Option<Stamp> {
         Some(Stamp::new(stream, self.clocks.get_near(stream)?.now()))
@@ -180,7 +181,7 @@ impl Order {
         Ok(())
     }
 
-    /// As [`wait`](Self::wait), for a stream that has no lane.
+    /// As [`wait`](Self::wait), for a stream that the runtime does not know.
     pub(crate) fn wait_on_foreign(&self, raw: RawStream, stamp: Stamp) -> Result<()> {
         let Some(recorded) = self.event_for(stamp)? else { return Ok(()) };
         self.driver.call(|device| device.wait(raw, recorded.event))
@@ -235,7 +236,7 @@ impl Order {
         self.clock(stream).end_capture(&self.driver)
     }
 
-    /// Stops every lane and waits for its work. Returns whether memory may now be released, which
+    /// Stops every stream and waits for its work. Returns whether memory may now be released, which
     /// it also may after a fault, since the device then runs nothing.
     pub(crate) fn shut_down(&self) -> bool {
         let settle = |stream, clock: &Clock| {
@@ -254,10 +255,11 @@ impl Order {
     }
 }
 
-/// Polls fences for one pass over many blocks, asking about a lane no more once it is behind.
+/// Polls fences for one pass over many blocks, and remembers unfinished work so as not to ask
+/// about it twice.
 pub(crate) struct Poller<'a> {
     order: &'a Order,
-    /// The lane whose own stamps count as clear.
+    /// The stream whose own stamps count as clear.
     own: Option<StreamId>,
     unfinished: Vec<Stamp>,
     met_a_capture: bool,

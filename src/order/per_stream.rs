@@ -1,4 +1,4 @@
-//! One value for each lane, found without a lock.
+//! One value for each stream, found without a lock.
 
 use std::sync::OnceLock;
 
@@ -22,7 +22,7 @@ impl<T> PerStream<T> {
         self.near.partition_point(|slot| slot.get().is_some()) + self.far.count()
     }
 
-    /// Adds the next lane's value. Only one thread may at a time.
+    /// Adds the next stream's value. Only one thread may at a time.
     pub(crate) fn push(&self, value: T) {
         match self.near.get(self.count()) {
             Some(slot) => _ = slot.set(value),

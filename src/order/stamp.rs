@@ -15,8 +15,8 @@ impl StreamId {
     }
 }
 
-/// All the work that a lane was given up to one tick of its clock. Tick zero covers none.
-/// Stamps of one lane are ordered by their ticks.
+/// All the work that a stream was given up to one tick of its clock. Tick zero covers none.
+/// Stamps of one stream are ordered by their ticks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Stamp(u64);
 
@@ -38,12 +38,12 @@ impl Stamp {
     }
 }
 
-/// The work that must finish before some memory is used again: the latest stamp of each lane.
+/// The work that must finish before some memory is used again: the latest stamp of each stream.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Fences {
     /// The default stamp if there are none.
     first: Stamp,
-    /// In the order of their lanes. Most memory has one stream's work on it, and none of these.
+    /// In the order of their streams. Most memory has one stream's work on it, and none of these.
     rest: Option<Box<SmallVec<[Stamp; 2]>>>,
 }
 
@@ -95,7 +95,7 @@ impl Fences {
         self.first == Stamp::default()
     }
 
-    /// Whether no other lane has a stamp here.
+    /// Whether no other stream has a stamp here.
     #[inline]
     pub(crate) fn is_only(&self, stream: StreamId) -> bool {
         self.rest.is_none() && (self.first.stream() == stream || self.is_empty())
@@ -113,7 +113,7 @@ impl Fences {
         &mut self.first
     }
 
-    /// The work of one lane, which may be none.
+    /// The work of one stream, which may be none.
     #[inline]
     pub(crate) fn of(&self, stream: StreamId) -> Stamp {
         if self.is_only(stream) { Stamp::new(stream, self.first.tick()) } else { self.find(stream) }
@@ -176,7 +176,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..Default::default() })]
 
         #[test]
-        fn fences_keep_each_lanes_latest_tick(
+        fn fences_keep_each_streams_latest_tick(
             steps in prop::collection::vec((0..6u8, 0..5u16, 0..9u64), 0..60),
         ) {
             let (mut fences, mut latest) = (Fences::default(), BTreeMap::new());

@@ -4,11 +4,11 @@ use super::Order;
 use super::clock::Recording;
 use super::stamp::{Stamp, StreamId};
 
-/// Names an open lane.
+/// A stream's id, with what a borrow needs to know to stamp its work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct StreamRef {
     pub(crate) id: StreamId,
-    /// Tells this stream from the lane's earlier ones, whose forgotten guards may remain.
+    /// Tells this stream from earlier ones with the same id, whose forgotten guards may remain.
     pub(crate) life: u32,
     /// `None` for a stream that the runtime made.
     pub(crate) adopted: Option<Recording>,

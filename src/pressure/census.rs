@@ -1,4 +1,4 @@
-//! Who is using a block.
+//! Counts what is using each block, to decide what can move and to explain a failure.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub(super) enum Use {
     GuardedElsewhere,
     Pinned,
     Idle,
-    /// On its way to or from an array, on another thread.
+    /// Another thread is giving the block to an array, or taking it away.
     InFlux,
 }
 

@@ -16,8 +16,8 @@ use crate::space::{Cursor, Occupant, SpanId};
 use crate::tuning::{MOVES_PER_EVICTION, SPANS_PER_REQUEST};
 
 impl Ladder {
-    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. If
-    /// `cheap_only`, it only slides, and only where that costs less than evicting `len` would.
+    /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. With
+    /// `cheap_only` it only slides, and only where that costs less than evicting `len` would.
     pub(super) fn compact(
         &self,
         pool: &mut Pool,

@@ -53,7 +53,8 @@ pub(crate) trait Cache: Send + Sync {
 pub(crate) struct Resources {
     pub(super) memory: Arc<DeviceState>,
     pub(crate) charges: Arc<Charges>,
-    /// The oldest first. `None` once nothing is left that would come back to destroy them.
+    /// The oldest first. `None` once the runtime's handles are gone, since nothing would destroy
+    /// them later.
     dead: Mutex<Option<Vec<DeadResource>>>,
     caches: Mutex<Vec<Weak<dyn Cache>>>,
     all_totals: Mutex<Vec<Weak<KindTotals>>>,

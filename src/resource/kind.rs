@@ -33,7 +33,7 @@ use crate::sync::{Mutex, Rank};
 /// ```
 pub struct ResourceKind<T: Send + 'static, K = ()>(Arc<Kind<T, K>>);
 
-/// The cache drops before the runtime is let go.
+/// The cache comes before the reclaimer, so that its entries drop while the runtime is alive.
 struct Kind<T: Send + 'static, K> {
     limit: usize,
     totals: Arc<KindTotals>,

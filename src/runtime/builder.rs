@@ -145,7 +145,7 @@ impl Builder {
         Self { nursery_limit: Some(bytes), ..self }
     }
 
-    /// The bytes of pinned host memory that evicted arrays may take. The default is half the
+    /// The bytes of page-locked host memory that evicted arrays may take. The default is half the
     /// memory of the machine or its container, and a quarter on the host back end.
     pub fn spill_limit(self, bytes: usize) -> Self {
         Self { spill_limit: Some(bytes), ..self }

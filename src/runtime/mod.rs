@@ -128,7 +128,7 @@ impl Runtime {
         Ok(array)
     }
 
-    /// A pinned host buffer of `len` elements with unspecified contents.
+    /// A page-locked host buffer of `len` elements with unspecified contents.
     pub fn staging<T: Pod>(&self, len: usize) -> Result<Staging<T>> {
         self.memory().driver().check()?;
         Staging::new(self.memory(), len)
@@ -147,7 +147,7 @@ impl Runtime {
 
     /// Gives back all that can be without evicting: collects this thread's heaps, asks the other
     /// threads to collect theirs, destroys dead and unused cached resources, compacts, purges the
-    /// nursery, and unpins unused host memory.
+    /// nursery, and gives back unused host memory.
     pub fn perform_gc(&self) -> Result<GcReport> {
         self.sampled(|| self.ladder.reclaim(false))
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-/// It grows only under the lock of the space, and shrinks anywhere.
+/// It grows only under the pool's lock, and may shrink without it.
 #[derive(Default)]
 pub(crate) struct Charges {
     now: AtomicUsize,

@@ -1,8 +1,8 @@
 //! Choosing a free span for a request.
 //!
 //! A block that can move takes the first span that fits, from the smallest bins up: a poor choice
-//! can be undone later. One that cannot takes the very tightest, keeps off the free span that
-//! memory would grow from for as long as it can, and if it is small has a zone of its own.
+//! can be undone later. One that cannot takes the tightest span, and avoids for as long as possible
+//! the span that memory would grow from. If it is small, it goes in a separate zone.
 
 use super::tlsf::bin_of;
 use super::{Kind, NIL, Space, SpanId, Zone};

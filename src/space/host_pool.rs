@@ -1,9 +1,9 @@
-//! Pinned host memory, pooled because pinning a GiB takes half a second.
+//! Page-locked host memory, pooled because page-locking a GiB takes half a second.
 //!
-//! Returned blocks queue until their transfers finish. Merging them into the free space at once
-//! would make the next user of any part wait for the newest transfer, and copies in the two
-//! directions would take turns instead of overlapping. The lock is never held while the host
-//! waits, so a drop can always return a block.
+//! Returned blocks wait in a queue until their transfers finish. Merging them into the free space
+//! at once would make the next user of any part wait for the newest transfer, and copies in the two
+//! directions would take turns instead of overlapping. The lock is never held while the host waits,
+//! so a drop can always return a block.
 
 use std::collections::VecDeque;
 
@@ -28,7 +28,7 @@ struct Ledger {
     space: Space,
     returned: VecDeque<Fenced>,
     returned_bytes: usize,
-    /// Includes slabs that are being pinned.
+    /// Includes slabs that are being page-locked.
     reserved: usize,
 }
 
@@ -121,7 +121,8 @@ impl HostPool {
     pub(crate) fn take_pieces(&self, len: usize, order: &Order) -> Result<Vec<Fenced>> {
         let (mut pieces, mut left) = (Vec::new(), len);
         while left > 0 {
-            // Skipping the two latest uploads' worth lets this download run beside them.
+            // The most recently returned blocks are probably still being uploaded. Leaving twice
+            // this length of them alone lets this download run beside those uploads.
             match self.take_piece(left, len.saturating_mul(2), order) {
                 Ok(piece) => {
                     left -= piece.block.len;
@@ -162,7 +163,7 @@ impl HostPool {
         piece.ok_or(Error::OutOfHostMemory { requested: wanted, cause })
     }
 
-    /// Pins a slab of at least `len`. Returns why not, if it could not.
+    /// Page-locks a slab of at least `len`. Returns why not, if it could not.
     fn grow(&self, len: usize, order: &Order) -> Result<Option<&'static str>> {
         let mut ledger = self.ledger.lock();
         let room = self.limit - ledger.reserved;
@@ -182,11 +183,12 @@ impl HostPool {
         Ok(slab?.is_none().then_some(DRIVER_REFUSED))
     }
 
-    /// Unpins every slab that holds no block, waiting for its transfers.
+    /// Gives back every slab that holds no block, waiting for its transfers.
     pub(crate) fn trim(&self, order: &Order) -> Result<()> {
         let mut ledger = self.ledger.lock();
         while ledger.release(0, order) {}
-        // The books let go first, since the driver may hand a freed address to another thread.
+        // The slabs leave the ledger first, since the driver may hand a freed address to another
+        // thread.
         let mut slabs = Vec::new();
         for whole in ledger.space.whole_regions(Kind::Free) {
             slabs.push((ledger.space.range(whole), ledger.space.fences(whole).clone()));
@@ -212,7 +214,7 @@ impl HostPool {
         outcome
     }
 
-    /// Unpins everything.
+    /// Gives back everything.
     ///
     /// # Safety
     ///

@@ -2,8 +2,9 @@
 //!
 //! A [`Space`] is a set of regions, each tiled by a linked list of spans. A span is used, free, or
 //! a hole with no memory behind it. Neighbours that are both free or both holes always merge, the
-//! lower keeping its id, and a merged span keeps the fences of all its parts. The space only keeps
-//! books: [`Pages`] backs one with device memory, and [`HostPool`] with pinned host memory.
+//! lower keeping its id, and a merged span keeps the fences of all its parts. The space holds no
+//! memory itself: [`Pages`] backs one with device memory, and [`HostPool`] with page-locked host
+//! memory.
 
 mod charges;
 mod fit;
@@ -36,7 +37,7 @@ const NIL: SpanId = SpanId::MAX;
 /// The table index of the array that a block was given to.
 pub(crate) type Owner = u32;
 
-/// The sole claim on a used span.
+/// The ownership of a used span.
 #[derive(Debug)]
 pub(crate) struct Block {
     pub(crate) span: SpanId,
@@ -62,7 +63,7 @@ enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Zone {
     Main,
-    /// Meant for small blocks that can never move, which would break up large free spans for good.
+    /// Meant for small immovable blocks, which would break up large free spans for good.
     Small,
 }
 
@@ -190,15 +191,15 @@ impl Space {
         self.unused_ids.push(whole);
     }
 
-    /// Turns the start of a hole into free space. With `apart`, that does not join the free span
+    /// Turns the start of a hole into free space. With `unmerged`, that does not join the free span
     /// before it, and the caller must take from it at once.
-    fn fill(&mut self, hole: SpanId, len: usize, apart: bool) {
+    fn fill(&mut self, hole: SpanId, len: usize, unmerged: bool) {
         self.unlist(hole);
         if let Some(rest) = self.split(hole, len) {
             self.list(rest);
         }
         self.span_mut(hole).kind = Kind::Free;
-        self.merge_and_list(hole, Kind::Free, !apart);
+        self.merge_and_list(hole, Kind::Free, !unmerged);
     }
 
     /// Turns part of a free span into a hole.

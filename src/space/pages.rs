@@ -125,8 +125,8 @@ impl Pages {
         Ok((needed <= room && self.map(first, len, room, order)?).then_some(first))
     }
 
-    /// Maps what room is left where a block of `len` would go, to give compaction more to work
-    /// with.
+    /// Maps all the pages that the budget still allows, where a block of `len` would go, to give
+    /// compaction more to work with.
     pub(crate) fn map_all_room(&mut self, len: usize, order: &Order) -> Result<()> {
         let room = self.room(order)?;
         if self.limits.virtual_memory

@@ -1,4 +1,7 @@
-//! Free spans by size: 32 lists for each power of two, with bitmaps to find the next that has any.
+//! Free spans by size, as in the TLSF allocator (two-level segregated fit).
+//!
+//! Each power of two is split into 32 size classes, or *bins*, each with a list of its spans. Two
+//! levels of bitmap find the next bin that has any, in constant time.
 
 use super::{ALIGNMENT, NIL, Span, SpanId};
 

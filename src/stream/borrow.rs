@@ -1,9 +1,9 @@
-//! Claims an array's block for a guard, a pin or a graph, and orders the work around the claim.
+//! Borrows an array's block for a guard, a pin or a graph, and orders the work around the borrow.
 //!
-//! Opening makes the array resident and puts the lane behind earlier work. Getting a block may
-//! collect, so that is done without the lock, and everything is checked again afterwards. Nothing
-//! is lost until the hold is committed, so a call that takes several can still back out. Ending
-//! stamps the array.
+//! Opening a borrow makes the array resident and makes the stream wait for earlier work on it.
+//! Getting a block may run a collection, so that is done without the array's lock, and everything
+//! is checked again afterwards. A write loses nothing until it is committed, so a call that takes
+//! several borrows can still back out. Ending a borrow stamps the array with the stream's work.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ pub(crate) enum Access {
 pub(crate) enum Purpose {
     Guard,
     Pin,
-    /// A further stream of a pin, which its holder has ordered.
+    /// A further stream of a pin, which the pin's holder orders itself.
     PinWithoutWaiting,
     /// A guard for a graph's launch, which goes ahead even if the array has been freed since.
     Launch,
@@ -46,17 +46,19 @@ pub(crate) struct BorrowRequest<'a> {
     pub(crate) purpose: Purpose,
 }
 
-/// A claim, ended by dropping it. Its lane must stay open until then, unless it is a graph's.
+/// Keeps a block in place until it drops. Its stream must stay open until then, unless it belongs
+/// to a graph.
 pub(crate) struct Borrow {
     pub(crate) header: HeaderRef,
-    /// Of the range's start. Zero for an empty range.
+    /// The address of the range's start, or zero for an empty range.
     pub(crate) address: Address,
-    /// Nowhere for an empty range, which claims nothing and has its own count of the header.
+    /// `NOWHERE` for an empty range, which has no record and so holds a strong reference of its
+    /// own.
     place: Place,
     commit: Commit,
 }
 
-/// A whole word, which keeps a guard free of padding and so cheaper to move.
+/// It is a whole word, since a guard with no padding takes fewer instructions to move.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
 enum Commit {
@@ -65,7 +67,7 @@ enum Commit {
 }
 
 impl Borrow {
-    /// A guard's hold, if that takes no more than a claim.
+    /// Opens a guard's borrow, if that needs nothing but a record.
     #[inline(always)]
     pub(crate) fn try_fast(want: &BorrowRequest, stream: &StreamState) -> Option<Self> {
         let address = fast_path::begin_borrow(
@@ -75,7 +77,7 @@ impl Borrow {
             stream,
         )?
         .get();
-        // SAFETY: the claim has been made, and only this hold's drop removes it.
+        // SAFETY: the record has been added, and only this borrow's drop removes it.
         let header = unsafe { HeaderRef::of(want.header) };
         Some(Self { header, address, place: Place::FIRST, commit: Commit::Done })
     }
@@ -102,8 +104,8 @@ impl Borrow {
                     commit: Commit::Done,
                 });
             }
-            // Read under the lock, so that a capture that is starting either sees the claim or is
-            // seen.
+            // This is read under the lock, so that a capture that is starting either sees this
+            // borrow or is seen here.
             let capturing = stream.is_capturing()?;
             if conflicts(&state, want) {
                 return Err(Error::Conflict);
@@ -161,7 +163,7 @@ impl Borrow {
         }
     }
 
-    /// The array is alive: the caller has a handle or another claim.
+    /// The array is alive: the caller has a handle or another borrow.
     fn new(
         state: &mut ArrayState,
         want: &BorrowRequest,
@@ -173,15 +175,15 @@ impl Borrow {
         let address = state.block().map_or(0, |block| block.address + range.start);
         let ordered_at = ordered.then_some(state.usage.stamps);
         let place = state.add_borrow(BorrowRecord { range, writes, holder, stream, ordered_at });
-        // SAFETY: the claim has been made, and only this hold's drop removes it.
+        // SAFETY: the record has been added, and only this borrow's drop removes it.
         let header = unsafe { HeaderRef::of(want.header) };
         let commit =
             if writes && state.residency.backing().is_some() { Commit::Due } else { Commit::Done };
         Self { header, address, place, commit }
     }
 
-    /// Gives up the host's copy, if this hold writes. The caller does so before the lane's work can
-    /// change the block, or while the hold still keeps others from seeing the difference.
+    /// Releases the array's backing, if this borrow writes. The caller does so while the borrow is
+    /// still open, so nobody can see a backing that differs from the block.
     #[inline]
     pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
@@ -200,13 +202,13 @@ impl Drop for Borrow {
 }
 
 impl Borrow {
-    /// Only its drop calls this.
+    /// The general path of `drop`.
     #[cold]
     fn end(&mut self) {
         let header = &**self.header;
         let memory = &*header.memory;
         if self.place == Place::NOWHERE {
-            // SAFETY: the count is this hold's own, and the hold is being dropped.
+            // SAFETY: the strong reference is this borrow's own, and the borrow is being dropped.
             return drop(unsafe { self.header.inherit() });
         }
         if memory.driver().forked() {
@@ -233,7 +235,7 @@ impl Borrow {
         if header.handles() > 0 || !state.borrows.is_empty() {
             return state.release_unneeded_block(header.index, memory);
         }
-        // SAFETY: this was the last claim, there is no handle, and the hold is being dropped.
+        // SAFETY: this was the last borrow, there is no handle, and the borrow is being dropped.
         unsafe { self.header.recycle(state) };
     }
 }
@@ -254,7 +256,7 @@ fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
     }
 }
 
-/// Puts the lane behind the work that this access must follow.
+/// Puts the stream behind the work that this access must follow.
 #[inline]
 fn order_after(state: &ArrayState, want: &BorrowRequest, stream: &StreamState) -> Result<()> {
     let order = &stream.memory.order;
@@ -262,7 +264,8 @@ fn order_after(state: &ArrayState, want: &BorrowRequest, stream: &StreamState) -
     if want.access != Access::Read {
         order.wait_all(stream.id(), &state.usage.reads)?;
     }
-    // What still clashes is a pin, or a guard that a pin has met. Neither has stamped yet.
+    // Pins may overlap guards and each other. An open borrow has not stamped the array yet, so the
+    // stream waits for everything that the borrow's stream has queued.
     let open = state.borrows.iter().filter(|record| record.holder != Holder::Graph);
     open.filter(|record| clashes(record, want))
         .try_for_each(|record| order.wait(stream.id(), order.stamp(record.stream.id)))

@@ -1,8 +1,9 @@
-//! Short paths for the usual guard, death and nursery miss: one stream, and nothing else going on.
+//! The fast path for a guard: a resident array with no other borrow, on the stream that used it
+//! last.
 //!
-//! Each does what the general path would, or else changes nothing that matters and says so. Their
-//! time is that of their instructions, so what they have checked of an array is remembered, as
-//! [`FastPathState`], until any other code takes its lock.
+//! Each function does what the general path in `borrow` would, or else reports that it could not
+//! and leaves the work to that path. [`FastPathState`](crate::memory::FastPathState) caches the
+//! checks.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -11,9 +12,9 @@ use super::state::StreamState;
 use crate::memory::{ArrayHeader, BorrowRecord, Contents, FastPathState, Holder, Residency};
 use crate::thread;
 
-/// Makes a guard's claim in the first place, and returns the range's address.
+/// Records a guard's borrow at `Place::FIRST`, and returns the range's address.
 #[inline]
-pub(crate) fn begin_borrow(
+pub(super) fn begin_borrow(
     header: &ArrayHeader,
     range: Range<usize>,
     writes: bool,
@@ -48,14 +49,14 @@ pub(crate) fn begin_borrow(
     Some(address)
 }
 
-/// Ends the caller's claim, and returns whether it did.
+/// Ends the caller's borrow, and returns whether it did.
 #[inline]
-pub(crate) fn end_borrow(header: &ArrayHeader) -> bool {
+pub(super) fn end_borrow(header: &ArrayHeader) -> bool {
     let memory = &*header.memory;
     if memory.driver().forked() {
         return false;
     }
-    // An array that is still plain has a handle: its last would have taken the lock.
+    // The array cannot die here. Dropping its last handle would have reset the fast-path state.
     let Some(mut state) = header.try_lock_fast() else { return false };
     if state.fast_path == FastPathState::UNCHECKED {
         return false;

@@ -1,8 +1,9 @@
 //! CUDA graphs that keep their arrays in place.
 //!
-//! A capture starts by recording an event that covers the stream's stamps until it ends, so that
-//! pressure on any thread needs no call on the stream. Guards inside it wait for nothing and are
-//! noted in a footprint; each launch then takes the same guards for real.
+//! A capturing stream must see no other call. So a capture starts by recording one event that
+//! covers all the stream's stamps until it ends, and pressure on any thread waits on that. Guards
+//! inside the capture wait for nothing, and are noted in its *footprint*. Each launch takes those
+//! guards again.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -29,7 +29,7 @@ impl Request<'_, '_> {
     }
 }
 
-/// A block for a request, from the lane's nursery or else from the supply.
+/// A block for a request, from the stream's nursery or else from the allocator.
 pub(crate) fn obtain(stream: &StreamState, request: &mut Request) -> Result<Fenced> {
     let reused = match stream.memory.nurseries.take(stream.id(), request.len, false) {
         Offer::Block(dead) => stream.memory.pool().reassign(dead, request.owner),

@@ -1,4 +1,4 @@
-//! Streams, and the lanes behind them.
+//! Streams, and what is ordered on them: borrows of arrays, and graphs.
 
 mod borrow;
 mod fast_path;
@@ -66,10 +66,10 @@ enum States {
 /// A caller's stream.
 pub(crate) struct Adoption {
     pub(crate) stream: RawStream,
-    /// If there is one, `keep` holds it too.
+    /// cudarc's handle to it, of which `keep` holds a clone.
     pub(crate) cuda: Option<Arc<CudaStream>>,
     pub(crate) keep: KeepAlive,
-    /// The per-thread stream's are eager whatever this says.
+    /// The per-thread stream ignores this, and records eagerly.
     pub(crate) events: Recording,
 }
 
@@ -128,16 +128,17 @@ impl Stream {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The lane, unless each thread has its own.
+    /// The stream's state, unless each thread has its own.
     #[inline(always)]
-    pub(crate) fn shared_state(&self) -> Option<&Arc<StreamState>> {
+    fn shared_state(&self) -> Option<&Arc<StreamState>> {
         match &self.0.states {
             States::One(stream_state) => Some(stream_state),
             States::PerThread { .. } => None,
         }
     }
 
-    /// As [`state`](Self::state), where that would succeed and cost no count.
+    /// As [`state`](Self::state), for the fast path: `None` in place of an error or a per-thread
+    /// state.
     #[inline(always)]
     pub(crate) fn usable_state(&self, memory: &Arc<DeviceState>) -> Option<&StreamState> {
         self.shared_state()
@@ -145,7 +146,8 @@ impl Stream {
             .filter(|stream_state| stream_state.serves(memory))
     }
 
-    /// This thread's lane, if the stream is of this runtime and the runtime is usable.
+    /// The stream's state for this thread, if the stream is of this runtime and the runtime is
+    /// usable.
     #[inline(always)]
     pub(crate) fn state(&self, memory: &Arc<DeviceState>) -> Result<ThreadStream<'_>> {
         if !Arc::ptr_eq(memory, self.memory()) {
@@ -188,8 +190,8 @@ fn per_thread_state(
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // The lane must have the last handle, to destroy the stream in the right context. In a
-        // forked child nobody may.
+        // The stream's state must hold the last cudarc handle, so that it can destroy the stream in
+        // the right context. In a forked child the stream must not be destroyed at all.
         let cuda = self.cuda.take();
         if self.memory.driver().forked() {
             std::mem::forget(cuda);

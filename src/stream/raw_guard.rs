@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 use crate::memory::{Turn, WaitState};
 use crate::thread::ThreadHold;
 
-/// A guard of no particular type. The fields drop in this order.
+/// A guard of no particular type. The borrow is the first field, so that it ends before the turn
+/// does and while the stream is open.
 pub(crate) struct RawGuard<'s> {
     pub(crate) borrow: Borrow,
     turn: Option<Box<Turn<'s>>>,
@@ -52,7 +53,8 @@ impl<'s> RawGuard<'s> {
         }
         let mut wait = admit(stream);
         let mut slots: SmallVec<[Option<Self>; 4]> = wants.iter().map(|_| None).collect();
-        // Having to wait empties the slots, so go round until all are full at once.
+        // A request that waits for memory releases the guards taken so far, so this may take
+        // several passes.
         while slots.iter().any(Option::is_none) {
             for (position, want) in wants.iter().enumerate() {
                 if slots[position].is_none() {

@@ -16,18 +16,19 @@ use crate::shim::AtomicU64;
 use crate::sync::{Mutex, Rank};
 use crate::thread;
 
-pub(crate) const CAPTURING: Error = Error::Capture(
+pub(super) const CAPTURING: Error = Error::Capture(
     "a stream that is capturing cannot wait, transfer, use a resource or start another",
 );
 
-/// Keeps a lane open.
+/// An open stream. Dropping it closes the stream's nursery and clock.
 pub(crate) struct StreamState {
     pub(crate) name: StreamRef,
     pub(crate) memory: Arc<DeviceState>,
     /// The thread that is capturing a graph on it, or zero.
-    pub(crate) capturer: AtomicU64,
+    pub(super) capturer: AtomicU64,
+    /// How many [`StreamUse`]s there are.
     pub(crate) uses: Mutex<usize>,
-    pub(crate) footprint: Mutex<Footprint>,
+    pub(super) footprint: Mutex<Footprint>,
     pub(crate) allocator: Arc<dyn BlockAllocator>,
 }
 
@@ -67,14 +68,14 @@ impl StreamState {
         self.name.id
     }
 
-    /// Whether the lane is of this runtime, and the runtime is usable.
+    /// Whether the stream is of this runtime, and the runtime is usable.
     #[inline(always)]
-    pub(crate) fn serves(&self, memory: &Arc<DeviceState>) -> bool {
+    pub(super) fn serves(&self, memory: &Arc<DeviceState>) -> bool {
         Arc::ptr_eq(memory, &self.memory) && memory.driver().is_usable()
     }
 
     #[inline]
-    pub(crate) fn is_adopted(&self) -> bool {
+    pub(super) fn is_adopted(&self) -> bool {
         self.name.adopted.is_some()
     }
 
@@ -83,8 +84,8 @@ impl StreamState {
         self.memory.order.raw_stream(self.id())
     }
 
-    /// Whether this thread is capturing on the lane. Any other capture is an error, since the work
-    /// would join a graph that does not keep its arrays in place.
+    /// Whether this thread is capturing on the stream. Any other capture is an error, since the
+    /// work would join a graph that does not keep its arrays in place.
     #[inline]
     pub(crate) fn is_capturing(&self) -> Result<bool> {
         if self.is_adopted()
@@ -101,7 +102,7 @@ impl StreamState {
 
     /// Whether no thread is capturing through [`Stream::capture`].
     #[inline]
-    pub(crate) fn is_free_of_captures(&self) -> bool {
+    pub(super) fn is_free_of_captures(&self) -> bool {
         self.capturer.load(Relaxed) == 0
     }
 
@@ -119,7 +120,7 @@ impl Drop for StreamState {
     }
 }
 
-/// A stream's lane on this thread, which costs no count unless the stream has one for each thread.
+/// A stream's state for this thread. It is counted only for CUDA's per-thread stream.
 #[derive(Clone)]
 pub(crate) enum ThreadStream<'s> {
     Borrowed(&'s Arc<StreamState>),

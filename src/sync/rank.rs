@@ -11,8 +11,6 @@
 pub(crate) enum Rank {
     /// A sample reads the pool.
     Timeline,
-    /// A thread can sleep in this queue, so it enters with no other lock.
-    Admission,
     /// The free space. Its holder may wait for the device.
     Pool,
     /// The eviction policy's candidates.
@@ -60,6 +58,8 @@ pub(crate) enum Rank {
     Awaited,
     /// One stream's events.
     Events,
+    /// The admission queue. A turn is renewed under the pool's lock, but waited for under none.
+    Admission,
 }
 
 #[cfg(debug_assertions)]
@@ -107,11 +107,12 @@ mod checked {
         }
     }
 
-    /// Called before user code runs, since that may call back in.
+    /// Called before running user code, which may call back in, and before waiting for other
+    /// threads.
     #[track_caller]
     pub(crate) fn assert_no_lock_is_held() {
         let held = HELD.with(Cell::get);
-        assert!(held == 0, "user code is about to run under rank {}", held.ilog2());
+        assert!(held == 0, "no lock may be held, but rank {} is", held.ilog2());
     }
 
     #[cfg(all(test, not(gpugc_loom)))]
@@ -129,7 +130,7 @@ mod checked {
         }
 
         #[test]
-        #[should_panic(expected = "user code is about to run")]
+        #[should_panic(expected = "no lock may be held")]
         fn user_code_under_a_lock_panics() {
             let array = Mutex::new(Rank::Array, ());
             let _array = array.lock();

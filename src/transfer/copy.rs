@@ -1,7 +1,8 @@
 //! Copies between arrays and ordinary slices.
 //!
-//! The driver never sees the caller's memory: it goes through pinned buffers, a chunk at a time.
-//! So a slice is free again when the call returns, and an upload does not wait for the stream.
+//! The driver never sees the caller's memory: it goes through page-locked buffers, a chunk at a
+//! time. So a slice is free again when the call returns, and an upload does not wait for the
+//! stream.
 
 use std::ops::Range;
 
@@ -97,8 +98,8 @@ impl<T: Pod> Array<T> {
         Ok(())
     }
 
-    /// A graph would replay a transfer from pinned memory that has since been reused.
-    pub(crate) fn open_for_transfer<'s>(
+    /// A graph would replay a transfer from page-locked memory that has since been reused.
+    pub(super) fn open_for_transfer<'s>(
         &self,
         access: Access,
         stream: &'s Stream,

@@ -1,4 +1,4 @@
-//! Transfers that overlap with kernels: pinned buffers, and tickets to wait on.
+//! Transfers that overlap with kernels: page-locked buffers, and tickets to wait on.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::memory::{DeviceState, HostBuffer};
 use crate::stream::{Access, RawGuard, Stream};
 
-/// A buffer of pinned host memory, which the device copies to and from at full speed while the host
-/// goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
+/// A buffer of page-locked host memory, which the device copies to and from at full speed while the
+/// host goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
 ///
 /// It may be reused or dropped at any time: the runtime orders that behind its transfers.
 ///

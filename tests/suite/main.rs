@@ -24,6 +24,7 @@ mod compaction;
 mod cudarc;
 mod eviction;
 mod hooks;
+mod layers;
 mod libraries;
 mod lifetimes;
 mod logging;

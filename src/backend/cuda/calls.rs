@@ -50,7 +50,7 @@ fn log(cleanup: Result<()>) {
     }
 }
 
-// SAFETY: these are the CUDA driver's own guarantees. Pinned memory is cleared by the kernel.
+// SAFETY: these are the CUDA driver's own guarantees. Page-locked memory is cleared by the kernel.
 unsafe impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info

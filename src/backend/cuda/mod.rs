@@ -18,7 +18,7 @@ use self::{slide::Slide, status::check};
 use super::{DeviceInfo, Previous, RawStream};
 use crate::error::{Error, Result};
 
-/// The driver needs device memory of its own to launch kernels and to pin host memory.
+/// The driver needs device memory of its own to launch kernels and to page-lock host memory.
 const DEFAULT_HEADROOM: usize = 128 << 20;
 
 pub(crate) struct CudaDevice {

@@ -39,11 +39,11 @@ calls! {
     Allocate "allocate",
     /// Freeing a slab.
     Free "free",
-    /// Allocating pinned host memory. It can be refused.
+    /// Allocating page-locked host memory. It can be refused.
     AllocatePinned "allocate_pinned",
-    /// Freeing pinned host memory.
+    /// Freeing page-locked host memory.
     FreePinned "free_pinned",
-    /// Announcing that the host will touch device or pinned memory.
+    /// Announcing that the host will touch device or page-locked memory.
     HostAccess "host_access",
     /// Creating a stream.
     CreateStream "create_stream",

@@ -1,4 +1,4 @@
-//! What a device has handed out: reservations with their pages, slabs and pinned buffers.
+//! What a device has handed out: reservations with their pages, slabs and page-locked buffers.
 //!
 //! Backed memory is the host's, at the same addresses. Unbacked device memory has made-up addresses
 //! above any of the host's, in a window for each device.

@@ -56,7 +56,7 @@ pub struct Usage {
     pub device_bytes: usize,
     /// Reserved addresses, whether mapped or not.
     pub reserved_address_bytes: usize,
-    /// Pinned host memory.
+    /// Page-locked host memory.
     pub pinned_bytes: usize,
     /// Created streams, with those of [`Simulator::stream`].
     pub streams: usize,

@@ -1,4 +1,4 @@
-//! Calling other languages' collectors, and leaving word for those that cannot be called now.
+//! Calls other languages' collectors, and leaves requests for those that cannot be called now.
 
 use std::cell::Cell;
 use std::fmt;
@@ -28,7 +28,7 @@ thread_local! {
 }
 
 /// Returns whether the hook ran: an allocation inside one hook calls no other, nor the same again.
-pub(crate) fn run_hook(
+pub(super) fn run_hook(
     hook: impl Deref<Target: Fn(Pressure)>,
     pressure: Pressure,
     driver: &Driver,
@@ -64,7 +64,7 @@ impl PendingRequest {
     }
 
     /// Returns the request's number.
-    pub(crate) fn post(&self, pressure: Pressure) -> u64 {
+    pub(super) fn post(&self, pressure: Pressure) -> u64 {
         let (waiting, latest) = &mut *self.request.lock();
         let Pressure { bytes, depth } = waiting.unwrap_or(pressure);
         *waiting =
@@ -94,7 +94,7 @@ impl PendingRequest {
         ran
     }
 
-    pub(crate) fn has_answered(&self, number: u64) -> bool {
+    pub(super) fn has_answered(&self, number: u64) -> bool {
         self.answered.load(Acquire) >= number
     }
 
@@ -109,7 +109,7 @@ impl PendingRequest {
 #[must_use = "the collector is detached when this drops"]
 pub struct Polled {
     pub(crate) pending: Arc<PendingRequest>,
-    pub(crate) _attached: Attached,
+    pub(super) _attached: Attached,
 }
 
 impl Polled {

@@ -86,7 +86,7 @@ impl Collectors {
     }
 
     /// Whether some collector cannot be run from this thread, but only asked.
-    pub(crate) fn any_deferred(&self) -> bool {
+    fn any_deferred(&self) -> bool {
         self.all.lock().iter().any(|other| match other.contact {
             Contact::Heap(_) | Contact::Hook(_) => other.thread != thread::id(),
             Contact::Polled(_) => true,

@@ -44,7 +44,7 @@ pub(crate) struct Pacer {
 /// The bytes of arrays and resources together.
 struct Gauge {
     held: usize,
-    /// Of arrays alone.
+    /// The bytes of arrays alone.
     live: usize,
     /// A running total.
     allocated: u64,
@@ -55,7 +55,7 @@ struct Gauge {
 #[derive(Default)]
 pub(crate) struct Yield {
     pub(crate) objects: usize,
-    /// Of arrays and resources.
+    /// The bytes of arrays and resources.
     pub(crate) bytes: usize,
     pub(crate) array_bytes: usize,
 }

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 const PAGE: usize = 2 << 20;
 const LEN: usize = 1024;
 
-/// A device with its context current, two streams, a slab and a pinned buffer.
+/// A device with its context current, two streams, a slab and a page-locked buffer.
 ///
 /// Its safe wrappers let tests break the trait's rules, which the simulator survives by design.
 struct Rig {
