@@ -5,9 +5,9 @@
 //! a change in the machine's speed affects them alike. The copies slow each other down on most
 //! links, so it also times a pipeline that repeats its filters until they are the slowest stage.
 
-#[path = "../examples/image_pipeline/generate.rs"]
+#[path = "../generate.rs"]
 mod generate;
-#[path = "../examples/image_pipeline/stages/mod.rs"]
+#[path = "../stages/mod.rs"]
 #[allow(dead_code, reason = "only the example reads shapes from files")]
 mod stages;
 
