@@ -68,6 +68,17 @@ fn a_bad_log_is_refused_with_the_cause() {
     }
 }
 
+#[test]
+fn a_log_is_read_as_the_command_reads_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.csv");
+    let text = "My run\r\nsize;action;pointer\r\n\"8\";allocate;0x1\r\n0;allocate;0x2\r\n\
+                99;allocate failure;(nil)\r\n0;free;0x2\r\n16;allocate;0x3\r\n8;free;0x01\r\n";
+    fs::write(&path, text).unwrap();
+    let ops = [Op::allocate(0, 8), Op::allocate(1, 16), Op::free(0), Op::free(1)];
+    assert_eq!(Log::open(&path).unwrap().script().unwrap().body, ops);
+}
+
 /// Its blocks count where they are dropped: on their own thread, or on another.
 struct Counting;
 struct Counted(ThreadId, Arc<[AtomicUsize; 2]>);

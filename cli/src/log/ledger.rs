@@ -39,33 +39,35 @@ impl Ledger {
         let entered = match action {
             _ if row.pointer == 0 => Err(Warning::NullPointer),
             Action::Allocate if row.ends_in_size => Err(Warning::MaybeCutShort),
-            Action::Allocate => Ok(self.allocate(row).map_err(|cause| Flaw::at(line, cause))?),
+            Action::Allocate => Ok(self.allocate(row)?),
             Action::Free => self.free(row).map_err(|cause| Flaw::at(line, cause))?,
         };
         let block = entered.inspect_err(|&warning| warnings.add(warning, line)).ok();
         Ok(block.map(|Block { slot, bytes, .. }| Event { line, at, action, slot, bytes, stream }))
     }
 
-    fn allocate(&mut self, &Row { line, pointer, bytes, .. }: &Row) -> Result<Block, String> {
+    fn allocate(&mut self, &Row { line, pointer, bytes, .. }: &Row) -> Result<Block, Flaw> {
         let totals = &mut self.totals;
         if totals.unfreed_allocations == MOST_LIVE_BLOCKS {
-            return Err(format!("more blocks are live than the limit of {MOST_LIVE_BLOCKS}"));
+            let cause = format!("more blocks are live than the limit of {MOST_LIVE_BLOCKS}");
+            return Err(Flaw::at(line, cause));
         }
         let slot = self.spare_slots.pop().unwrap_or(totals.unfreed_allocations as usize);
         let block = Block { line, slot, bytes };
         if bytes == 0 {
             self.empty.entry(pointer).or_insert_with(|| Vec::with_capacity(1)).push(block);
         } else if let Some(earlier) = self.live.insert(pointer, block) {
-            return Err(format!(
+            let cause = format!(
                 "{pointer:#x} is allocated again while still live from line {}; a free is missing \
                  or out of order, or two logs are mixed",
                 earlier.line
-            ));
+            );
+            return Err(Flaw::at(line, cause).summed_up("allocates a live pointer"));
         }
         totals.allocations += 1;
         totals.unfreed_allocations += 1;
         totals.unfreed_bytes = (totals.unfreed_bytes.checked_add(bytes))
-            .ok_or("the live blocks are too large for any address space")?;
+            .ok_or_else(|| Flaw::at(line, "the live blocks are too large for any address space"))?;
         totals.peak_live_bytes = totals.peak_live_bytes.max(totals.unfreed_bytes);
         Ok(block)
     }

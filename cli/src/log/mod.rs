@@ -18,6 +18,7 @@ mod source;
 mod values;
 mod warnings;
 
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
@@ -71,16 +72,50 @@ impl Totals {
 #[derive(Debug)]
 struct Flaw {
     line: Option<u64>,
+    /// A few words that follow "line 2" or "it", for [`read_whole`]'s messages.
+    summary: &'static str,
     cause: String,
 }
 
 impl Flaw {
     fn at(line: u64, cause: impl Into<String>) -> Self {
-        Self { line: Some(line), cause: cause.into() }
+        Self { line: Some(line), ..Self::in_file(cause.into()) }
     }
 
     fn in_file(cause: impl ToString) -> Self {
-        Self { line: None, cause: cause.to_string() }
+        Self { line: None, summary: "cannot be read", cause: cause.to_string() }
+    }
+
+    fn summed_up(self, summary: &'static str) -> Self {
+        Self { summary, ..self }
+    }
+}
+
+/// Gives a log's events in order.
+struct Reader {
+    rows: Rows,
+    ledger: Ledger,
+    warnings: Warnings,
+}
+
+impl Reader {
+    fn new(text: Box<dyn Read>) -> Self {
+        Self { rows: Rows::new(text), ledger: Ledger::default(), warnings: Warnings::default() }
+    }
+
+    fn next(&mut self) -> Result<Option<Event>, Flaw> {
+        let Self { rows, ledger, warnings } = self;
+        while let Some(row) = rows.next(warnings)? {
+            if let Some(event) = ledger.enter(&row, rows.elapsed(), warnings)? {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
+    }
+
+    fn finish(mut self) -> (Totals, Warnings) {
+        let log_seconds = self.rows.finish(&mut self.warnings);
+        (Totals { log_seconds, ..self.ledger.totals }, self.warnings)
     }
 }
 
@@ -99,18 +134,14 @@ pub(crate) fn read(
     path: &Path,
     mut visit: impl FnMut(Event) -> Result<(), Failure>,
 ) -> Result<Totals, Failure> {
-    let refuse = |Flaw { line, cause }| {
+    let refuse = |Flaw { line, cause, .. }| {
         Failure::bad_input(cause).at(line.map_or_else(|| name(path), |line| place(path, line)))
     };
-    let mut warnings = Warnings::default();
-    let mut rows = Rows::new(source::open(path).map_err(refuse)?);
-    let mut ledger = Ledger::default();
-    while let Some(row) = rows.next(&mut warnings).map_err(refuse)? {
-        if let Some(event) = ledger.enter(&row, rows.elapsed(), &mut warnings).map_err(refuse)? {
-            visit(event).map_err(|failure| failure.at(place(path, row.line)))?;
-        }
+    let mut reader = Reader::new(source::open(path).map_err(refuse)?);
+    while let Some(event) = reader.next().map_err(refuse)? {
+        visit(event).map_err(|failure| failure.at(place(path, event.line)))?;
     }
-    let totals = Totals { log_seconds: rows.finish(&mut warnings), ..ledger.totals };
+    let (totals, warnings) = reader.finish();
     for (line, text) in warnings.summarise() {
         terminal::say(&format!("warning: {}: {text}", place(path, line)));
     }
@@ -118,4 +149,28 @@ pub(crate) fn read(
         terminal::say(&format!("warning: {}: the log has no allocations", name(path)));
     }
     Ok(totals)
+}
+
+/// Reads a log for the comparison, which refuses one that is cut short. It prints nothing, and
+/// returns the warnings.
+///
+/// `visit` gets each event's line, its block's slot, and the size if it is an allocation. A slot
+/// names a block while it lives, and is reused afterwards.
+pub fn read_whole(
+    file: impl Read + 'static,
+    mut visit: impl FnMut(u64, usize, Option<u64>) -> Result<(), String>,
+) -> Result<Vec<String>, String> {
+    let refuse = |Flaw { line, summary, cause }| {
+        let subject = line.map_or("it".into(), |line| format!("line {line}"));
+        terminal::escape(&format!("{subject} {summary}: {cause}"))
+    };
+    let mut reader = Reader::new(source::decode(file).map_err(refuse)?);
+    while let Some(Event { line, action, slot, bytes, .. }) = reader.next().map_err(refuse)? {
+        visit(line, slot, (action == Action::Allocate).then_some(bytes))?;
+    }
+    let (_, warnings) = reader.finish();
+    if let Some(line) = warnings.cut_short_at() {
+        return Err(format!("line {line} is too short: the log is cut off there"));
+    }
+    Ok(warnings.summarise().map(|(line, text)| format!("line {line}: {text}")).collect())
 }

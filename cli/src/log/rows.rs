@@ -79,10 +79,13 @@ impl Rows {
                 Reject::Short if !self.lines.advance_past_blanks()? => Warning::CutShort,
                 Reject::Short => {
                     let cause = format!("the row has {count} of {} cells", header.width);
-                    return Err(Flaw::at(line, cause));
+                    return Err(Flaw::at(line, cause).summed_up("is too short"));
                 }
                 Reject::Cell(column, _) if column + 1 == count && !self.lines.terminated => {
                     Warning::CutShort
+                }
+                Reject::Cell(column, cause) if column == header.size => {
+                    return Err(Flaw::at(line, cause).summed_up("has a bad size"));
                 }
                 Reject::Cell(_, cause) | Reject::Row(cause) => return Err(Flaw::at(line, cause)),
             };
@@ -123,7 +126,7 @@ impl Rows {
             }
         }
         Err(match self.lines.number {
-            0 => Flaw::in_file("the file is empty"),
+            0 => Flaw::in_file("the file is empty").summed_up("has no column Action"),
             line => Flaw::at(line, format!("found no header such as {RMM_HEADER} up to here")),
         })
     }

@@ -18,7 +18,7 @@ const OTHER_FORMATS: [(&[u8], &str); 5] = [
     (b"BZh9", "compressed with bzip2"),
 ];
 
-/// Reading fails with [`ErrorKind::UnexpectedEof`] where a compressed file is cut short.
+/// Decodes a file, or standard input for `-`, and shows the progress of reading it.
 pub(super) fn open(path: &Path) -> Result<Box<dyn Read>, Flaw> {
     let (file, len): (Box<dyn Read>, _) = if path == Path::new("-") {
         (Box::new(io::stdin()), None)
@@ -27,7 +27,12 @@ pub(super) fn open(path: &Path) -> Result<Box<dyn Read>, Flaw> {
         let len = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
         (Box::new(file), len)
     };
-    let (mut start, mut bytes) = peek(terminal::progress("reading", len).wrap_read(file))?;
+    decode(terminal::progress("reading", len).wrap_read(file))
+}
+
+/// Reading fails with [`ErrorKind::UnexpectedEof`] where a compressed file is cut short.
+pub(super) fn decode(file: impl Read + 'static) -> Result<Box<dyn Read>, Flaw> {
+    let (mut start, mut bytes) = peek(file)?;
     // A download sometimes compresses a compressed file again.
     for _ in 0..2 {
         if start.starts_with(GZIP) {

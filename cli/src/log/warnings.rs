@@ -46,6 +46,12 @@ impl Warnings {
         }
     }
 
+    /// The line in which the log ends, if it is certain that the rest is missing.
+    pub(super) fn cut_short_at(&self) -> Option<u64> {
+        let is_cut = |kind| matches!(kind, Warning::CutShort | Warning::TruncatedGzip);
+        self.0.iter().find_map(|&(kind, line, _)| is_cut(kind).then_some(line))
+    }
+
     /// A line number and a message for each kind.
     pub(super) fn summarise(self) -> impl Iterator<Item = (u64, String)> {
         self.0.into_iter().map(|(kind, line, count)| match count - 1 {
