@@ -11,7 +11,8 @@ use crate::collector::{from_python, insist};
 use crate::cuda::RawStream;
 use crate::dlpack::{self, Device, Layout};
 use crate::error::Result;
-use crate::process::{self, Process};
+use crate::open;
+use crate::process::Process;
 
 #[pyclass(frozen, module = "gpugc._native")]
 pub(crate) struct Buffer(Array<u8>);
@@ -30,7 +31,7 @@ impl Buffer {
             source.cast::<u8>().copy_to_nonoverlapping(copy.as_mut_ptr(), source.len());
             copy.set_len(source.len());
         }
-        Ok(from_python(py, || Result::<_>::Ok(Self(process::get()?.rt.array(copy)?)))?)
+        Ok(from_python(py, || Result::<_>::Ok(Self(open::runtime()?.rt.array(copy)?)))?)
     }
 
     /// Copies the bytes to a new NumPy array that no other thread has seen.
@@ -41,7 +42,7 @@ impl Buffer {
         // SAFETY: `target` keeps these bytes in place, and the package gives it to nobody else.
         let bytes = unsafe { &mut *bytes };
         Ok(from_python(py, || {
-            let process = process::get()?;
+            let process = open::runtime()?;
             self.follow_borrowers(process)?;
             Result::<_>::Ok(self.0.copy_to(bytes, &process.stream)?)
         })?)
@@ -63,7 +64,7 @@ impl Buffer {
     }
 
     fn dlpack_device(&self) -> PyResult<Device> {
-        let process = process::get()?;
+        let process = open::runtime()?;
         match process.rt.backend() {
             Backend::Cuda => Ok((dlpack::CUDA, process.device as i32)),
             Backend::Host => Ok((dlpack::CPU, 0)),
@@ -89,11 +90,11 @@ impl Buffer {
 impl Buffer {
     /// Puts the own stream behind what the present borrowers have queued, if there are any.
     fn follow_borrowers(&self, process: &Process) -> Result<()> {
-        if self.0.is_unique() { Ok(()) } else { process.follow_strangers() }
+        if self.0.is_unique() { Ok(()) } else { process.follow_foreign_streams() }
     }
 
     fn pin(&self, stream: Option<RawStream>, copy: bool) -> Result<Block> {
-        let process = process::get()?;
+        let process = open::runtime()?;
         // SAFETY: under DLPack's protocol, the consumer passes a stream that is alive.
         stream.map_or(Ok(()), |stream| unsafe { process.refuse_capture(stream) })?;
         self.follow_borrowers(process)?;

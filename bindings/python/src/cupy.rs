@@ -7,7 +7,7 @@ use crate::block::Block;
 use crate::collector::from_python;
 use crate::cuda::RawStream;
 use crate::error::Result;
-use crate::process;
+use crate::open;
 
 /// The adoption of a stream that lives as long as a Python object.
 #[pyclass(frozen, weakref, module = "gpugc._native")]
@@ -18,7 +18,7 @@ impl CupyStream {
     #[new]
     fn new(py: Python<'_>, handle: usize, device: i32, owner: Py<PyAny>) -> Result<Self> {
         from_python(py, || {
-            let (process, raw) = (process::on_device(device)?, RawStream::new(handle));
+            let (process, raw) = (open::on_device(device)?, RawStream::new(handle));
             // SAFETY: the package passes only a CuPy stream that owns the handle, and destroys it
             // in its finalizer, which cannot run while the runtime holds it. The manual passes on
             // the rule about captures.
@@ -50,7 +50,7 @@ impl CupyBlock {
         stream: Option<Py<CupyStream>>,
     ) -> Result<Self> {
         let block = from_python(py, || {
-            let (process, raw) = (process::on_device(device)?, RawStream::new(handle));
+            let (process, raw) = (open::on_device(device)?, RawStream::new(handle));
             // SAFETY: nothing is vouched for, and the current stream is alive: CuPy is about to use it.
             unsafe {
                 let permanent = process.permanent_stream(raw, || false)?;

@@ -1,4 +1,16 @@
 //! The extension module of the gpugc Python package. `python/gpugc` holds the public interface.
+//!
+//! The modules form layers, and each uses only the layers below it:
+//!
+//! | Layer | Modules | Job |
+//! |---|---|---|
+//! | clients | `array`, `dlpack`, `cupy`, `torch`, `manage` | what Python, CuPy and PyTorch call |
+//! | blocks | `block` | memory that another library holds by its address |
+//! | opening | `open` | opens the runtime with its settings, and attaches the collector |
+//! | collection | `collector` | runs Python's collector under pressure |
+//! | state | `process`, `settings` | the open runtime with its streams; the settings to open it with |
+//! | driver | `cuda` | the CUDA calls that the runtime does not make itself |
+//! | errors | `error` | failures, and their Python exceptions |
 
 mod array;
 mod block;
@@ -8,6 +20,7 @@ mod cupy;
 mod dlpack;
 mod error;
 mod manage;
+mod open;
 mod process;
 mod settings;
 mod torch;
@@ -24,7 +37,7 @@ mod _native {
         collector::stop_collector,
         cupy::{CupyBlock, CupyStream},
         manage::{backend, perform_gc, purge_nursery, release_all, report, set_budget, stats},
-        settings::{configure, require_cuda},
+        open::{configure, require_cuda},
         torch::prepare_torch,
     };
 
@@ -33,7 +46,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-        super::process::watch_for_forks();
+        super::open::watch_for_forks();
         Ok(())
     }
 }

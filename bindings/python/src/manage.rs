@@ -5,14 +5,15 @@ use pyo3::prelude::*;
 
 use crate::collector::{from_python, on_request};
 use crate::error::Result;
-use crate::process::{self, Process};
+use crate::open;
+use crate::process::Process;
 use crate::settings::Size;
 
 /// The bytes that were collected, moved, evicted and returned.
 type Reclaimed = (usize, usize, usize, usize);
 
 fn call<T: Send>(py: Python<'_>, call: impl FnOnce(&Process) -> Result<T> + Send) -> Result<T> {
-    from_python(py, || call(process::get()?))
+    from_python(py, || call(open::runtime()?))
 }
 
 fn give_back<T: Send>(

@@ -6,6 +6,7 @@
 //! middle generation back into the youngest, and nothing grows old by it. Once that has examined many
 //! objects again, they are promoted as usual, which bounds the cost of those that live long.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -14,12 +15,17 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use pyo3::{ffi, intern};
 
-use super::interpreter::run_collector;
+use super::flag::Raised;
+use super::interpreter::{self, run_collector};
 
 const MOST_REEXAMINED: usize = 50_000;
 /// How long a full collection waits for one that is running.
 const BUSY_PATIENCE: Duration = Duration::from_millis(500);
 const NAP: Duration = Duration::from_millis(1);
+
+thread_local! {
+    static COLLECTING: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Job {
@@ -28,8 +34,18 @@ pub(super) struct Job {
     pub(super) insistent: bool,
 }
 
-/// Returns whether the collection was made.
-pub(super) fn collect(py: Python<'_>, job: Job) -> bool {
+/// Whether this thread is inside [`collect_here`], as it is when a finalizer allocates.
+pub(super) fn is_collecting() -> bool {
+    COLLECTING.get()
+}
+
+/// Takes the GIL and collects on this thread. Returns whether the collection was made.
+pub(super) fn collect_here(job: Job) -> bool {
+    let _collecting = Raised::new(&COLLECTING);
+    interpreter::enter(|py| collect(py, job)).unwrap_or(false)
+}
+
+fn collect(py: Python<'_>, job: Job) -> bool {
     let pending = PyErr::take(py);
     let made = try_collect(py, job).unwrap_or_else(|error| {
         error.write_unraisable(py, None);

@@ -9,6 +9,7 @@
 //! | PyTorch, without the GIL | runs on the collector's thread, and is awaited for a limited time |
 //! | PyTorch, with the GIL | is left to the collector's thread, and runs here only to avert an error |
 
+mod flag;
 mod generations;
 mod interpreter;
 mod worker;
@@ -20,7 +21,8 @@ use std::time::{Duration, Instant};
 use gpugc::{Depth, Pressure};
 use pyo3::prelude::*;
 
-use self::generations::Job;
+use self::flag::Raised;
+use self::generations::{Job, collect_here, is_collecting};
 use crate::process;
 
 const INSIST_FOR: Duration = Duration::from_secs(1);
@@ -28,25 +30,10 @@ const INSIST_FOR: Duration = Duration::from_secs(1);
 thread_local! {
     /// This thread came from Python code, and takes the GIL again on its way back in any case.
     static FROM_PYTHON: Cell<bool> = const { Cell::new(false) };
-    static COLLECTING: Cell<bool> = const { Cell::new(false) };
+    /// Collections for this thread are [insistent](Job::insistent).
     static INSISTING: Cell<bool> = const { Cell::new(false) };
-    /// The runtime's count of allocations as the latest full collection for this thread began.
+    /// How many allocations the runtime had made when this thread's latest full collection began.
     static COLLECTED_AT: Cell<Option<u64>> = const { Cell::new(None) };
-}
-
-/// Sets a flag of this thread until it drops.
-struct Raised(&'static std::thread::LocalKey<Cell<bool>>, bool);
-
-impl Raised {
-    fn new(flag: &'static std::thread::LocalKey<Cell<bool>>) -> Self {
-        Self(flag, flag.replace(true))
-    }
-}
-
-impl Drop for Raised {
-    fn drop(&mut self) {
-        self.0.set(self.1);
-    }
 }
 
 /// Calls the runtime on behalf of Python code, with the GIL released.
@@ -70,8 +57,9 @@ pub(crate) fn on_request<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
 
-/// Makes an allocation. Running out of memory is final only if a full collection was made for it, and
-/// no other thread took what that freed. Until then, and for a limited time, this tries again.
+/// Makes an allocation, and retries it for a limited time while it runs out of memory. It gives up
+/// early once a full collection has not helped, unless another thread allocated meanwhile and may have
+/// taken the freed memory.
 #[inline]
 pub(crate) fn insist<T>(mut allocate: impl FnMut() -> gpugc::Result<T>) -> gpugc::Result<T> {
     let mut deadline = None;
@@ -82,7 +70,7 @@ pub(crate) fn insist<T>(mut allocate: impl FnMut() -> gpugc::Result<T>) -> gpugc
         let Err(gpugc::Error::OutOfMemory(report)) = &result else { return result };
         let freed_pins = process::opened().is_some_and(|it| it.free_unfenced().unwrap_or(false));
         let hopeless = report.requested > report.budget
-            || COLLECTING.get()
+            || is_collecting()
             || !freed_pins && COLLECTED_AT.get() == Some(allocations());
         if hopeless || Instant::now() > *deadline.get_or_insert(Instant::now() + INSIST_FOR) {
             return result;
@@ -96,7 +84,7 @@ fn allocations() -> u64 {
 
 /// Returns whether the collection was made.
 fn collect(job: Job) -> bool {
-    if COLLECTING.get() {
+    if is_collecting() {
         false
     } else if FROM_PYTHON.get() {
         collect_here(job)
@@ -107,19 +95,15 @@ fn collect(job: Job) -> bool {
     } else if job.insistent {
         collect_here(job)
     } else {
-        // A full one would come too late for this allocation, which can still insist on it.
+        // The worker needs the GIL, so it runs only after this allocation: ask for the cheap kind. If
+        // the allocation fails, `insist` retries it, and the full collection then runs on this thread.
         worker::ask(Job { depth: Depth::Young, insistent: false });
         false
     }
 }
 
-fn collect_here(job: Job) -> bool {
-    let _collecting = Raised::new(&COLLECTING);
-    interpreter::enter(|py| generations::collect(py, job)).unwrap_or(false)
-}
-
-/// CPython exports the function, though outside its stable interface. Without it, a thread that does
-/// hold the GIL would wait for the collector's thread in vain, but for a limited time.
+/// `PyGILState_Check` is outside CPython's stable interface, so it is looked up at run time. If it is
+/// missing, a thread that holds the GIL waits for the collector's thread until that wait times out.
 fn holds_gil() -> bool {
     static CHECK: LazyLock<Option<unsafe extern "C" fn() -> i32>> = LazyLock::new(|| {
         let program = libloading::os::unix::Library::this();

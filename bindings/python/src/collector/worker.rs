@@ -7,8 +7,7 @@ use std::time::Duration;
 use gpugc::Depth;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::collect_here;
-use super::generations::Job;
+use super::generations::{Job, collect_here};
 use crate::process;
 
 /// Many times the 5 ms after which a running thread gives up the GIL.

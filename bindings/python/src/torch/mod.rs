@@ -18,6 +18,7 @@ use crate::block::Block;
 use crate::collector::on_request;
 use crate::cuda::RawStream;
 use crate::error::Result;
+use crate::open;
 use crate::process::{self, Process};
 
 /// The blocks that PyTorch holds, by address.
@@ -49,8 +50,7 @@ unsafe extern "C-unwind" fn gpugc_torch_alloc(
         return ptr::null_mut();
     }
     or_throw(|| {
-        let (process, raw) =
-            (process::on_device(device)?, RawStream::new(stream.expose_provenance()));
+        let (process, raw) = (open::on_device(device)?, RawStream::new(stream.expose_provenance()));
         // SAFETY: the caller vouches for the stream.
         let block = unsafe { Block::allocate(process, bytes, raw, adoption(process, raw)?) }?;
         let address = block.address();
@@ -94,7 +94,7 @@ extern "C-unwind" fn gpugc_torch_empty_cache() {
 #[unsafe(no_mangle)]
 extern "C-unwind" fn gpugc_torch_set_memory_fraction(fraction: f64, device: c_int) {
     or_throw(|| {
-        let process = process::on_device(device)?;
+        let process = open::on_device(device)?;
         let Some(cuda) = &process.cuda else { return Ok(()) };
         let budget = (cuda.total_memory()? as f64 * fraction) as usize;
         Ok(on_request(|| process.rt.set_budget(budget))?)
