@@ -6,6 +6,7 @@ mod flags;
 mod inspect;
 mod pages;
 mod recorded;
+mod released_log;
 mod saved_logs;
 mod support;
 mod verified;
