@@ -1,4 +1,5 @@
-//! One collection.
+//! One collection, by trial deletion: take away the handles that a set of objects hold to one another,
+//! and see which objects still have a handle. The counts themselves are left as they are.
 //!
 //! 1. *Count.* Choose the traced set, and count for each member the handles to it that lie inside
 //!    other members.
@@ -6,7 +7,7 @@
 //!    in another heap or in a skipped field. It is a root. Mark all that the roots reach.
 //! 3. *Sweep.* Kill every unmarked member, and only then run their `Drop`s.
 //!
-//! This is sound for any traced set, which is why generations need no write barrier. A full
+//! Trial deletion is sound for any traced set, so generations need no write barrier. A full
 //! collection takes every object. A young one takes the young *suspects*, which have lost a handle
 //! since they were last traced, and the young objects that they reach. That misses no young
 //! garbage: moving a handle into an object takes a borrow of that object, so only a drop can cut a

@@ -1,8 +1,9 @@
 //! A garbage collector that frees most objects at once and can run in the middle of any operation.
 //!
-//! A [`Gc`] carries a count, so an object outside a cycle dies at its last drop. Tracing finds the
-//! cycles. It works out the roots from the counts, so every handle on the Rust stack is one, with
-//! nothing to register. A [`Heap`] paces its own collections, and most look only at young objects.
+//! A [`Gc`] carries a count, so an object outside a cycle dies at its last drop. Cycles are found by
+//! trial deletion: an object with more handles than other objects hold to it is a root. So every
+//! handle on the Rust stack is one, with nothing to register. A [`Heap`] paces its own collections,
+//! and most look only at young objects.
 //!
 //! ```
 //! use gpugc_collector::{Gc, GcCell, Heap, Trace};

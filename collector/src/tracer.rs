@@ -1,4 +1,4 @@
-//! Follows edges, for the two tracing steps that `collect` describes and for `graph`.
+//! Follows edges, for the two tracing steps of trial deletion (see `collect`) and for `graph`.
 //!
 //! All work from a list of objects, so none recurses from one object into the next.
 
