@@ -33,7 +33,7 @@ fn rig(budget: usize, evict: bool) -> Result<Rig> {
     ))
 }
 
-/// Copies `DATA` from pinned memory and `DATA` to it, at once.
+/// Copies `DATA` from page-locked memory and `DATA` to it, at once.
 fn both_ways() -> Result<Spread> {
     let rig = rig(2 * GIB, false)?;
     let [up, down] = [rig.stream(), rig.stream()];
@@ -92,7 +92,7 @@ fn main() -> Result<()> {
     };
     println!("On {}, ms: median (least to most) of {ROUNDS} rounds", plain.rt.device_name());
     let link = both_ways()?;
-    println!("8 GiB of pinned memory, both ways at once: {link:.1}");
+    println!("8 GiB of page-locked memory, both ways at once: {link:.1}");
     for array_bytes in [4 * MIB, 64 * MIB, 512 * MIB] {
         let sweep = sweep(array_bytes)?;
         let (size, ratio) = (Bytes(array_bytes), sweep.median / link.median);

@@ -100,7 +100,7 @@ fn run(options: &Options, log: &mut impl Write, complain: impl Fn(String) + Sync
         .map_err(|cause| format!("cannot write to the folder {}: {cause}", out.display()))?;
     writeln!(log, "Writing to {}", out.display())?;
 
-    // At least one frame for each stream, and no more than is worth pinning memory for.
+    // At least one frame for each stream, and no more than is worth page-locked memory.
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let in_flight = cores.clamp(3, 16).min(jobs.len());
     let workers = (0..in_flight).map(|_| Worker::new(&pipeline, options.check));

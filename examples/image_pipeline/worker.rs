@@ -78,7 +78,7 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Puts a frame in a slot's pinned buffer.
+/// Puts a frame in a slot's page-locked buffer.
 fn load<'s>(
     source: &Source,
     pipeline: &Pipeline,

@@ -50,7 +50,7 @@ typedef struct gpugc_settings {
     uint64_t flags;
     // The device bytes that it may hold. By default the whole device, or half the host's memory.
     size_t budget;
-    // The pinned host bytes that evicted arrays may take. By default half the host's memory on
+    // The page-locked host bytes that evicted arrays may take. By default half the host's memory on
     // CUDA, else a quarter.
     size_t spill_limit;
     // The device bytes to leave free for others. By default 128 MiB on CUDA, else none.
@@ -138,7 +138,7 @@ typedef struct gpugc_stats {
     size_t page_bytes;
     // The host's copies of evicted arrays, now.
     size_t spilled_bytes;
-    // The pinned host memory that it holds, for spills and transfers.
+    // The page-locked host memory that it holds, for spills and transfers.
     size_t pinned_host_bytes;
     // Moved by compaction, in total.
     size_t moved_bytes;
@@ -150,7 +150,7 @@ typedef struct gpugc_stats {
     uint64_t allocations;
     // Those of them that a nursery served.
     uint64_t nursery_hits;
-    // Driver calls for device memory or pinned host memory.
+    // Driver calls for device memory or page-locked host memory.
     uint64_t driver_allocations;
     // The times that the host has waited for the device.
     uint64_t host_waits;
@@ -282,7 +282,7 @@ gpugc_status gpugc_runtime_destroy(gpugc_runtime runtime);
 gpugc_status gpugc_purge_nursery(gpugc_runtime runtime, size_t *returned_bytes);
 
 // Gives back all that can be without evicting: calls the hooks, compacts, purges the nursery and
-// unpins unused host memory. `returned_bytes` may be null.
+// frees unused page-locked host memory. `returned_bytes` may be null.
 gpugc_status gpugc_perform_gc(gpugc_runtime runtime, size_t *returned_bytes);
 
 // Changes the budget. Lowering it collects, compacts and evicts as needed; if what must stay does

@@ -51,7 +51,7 @@ pub struct gpugc_stats {
     pub page_bytes: usize,
     /// The host's copies of evicted arrays, now.
     pub spilled_bytes: usize,
-    /// The pinned host memory that it holds, for spills and transfers.
+    /// The page-locked host memory that it holds, for spills and transfers.
     pub pinned_host_bytes: usize,
     /// Moved by compaction, in total.
     pub moved_bytes: usize,
@@ -63,7 +63,7 @@ pub struct gpugc_stats {
     pub allocations: u64,
     /// Those of them that a nursery served.
     pub nursery_hits: u64,
-    /// Driver calls for device memory or pinned host memory.
+    /// Driver calls for device memory or page-locked host memory.
     pub driver_allocations: u64,
     /// The times that the host has waited for the device.
     pub host_waits: u64,

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn gpugc_purge_nursery(
 }
 
 /// Gives back all that can be without evicting: calls the hooks, compacts, purges the nursery and
-/// unpins unused host memory. `returned_bytes` may be null.
+/// frees unused page-locked host memory. `returned_bytes` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpugc_perform_gc(
     runtime: gpugc_runtime,

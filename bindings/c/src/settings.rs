@@ -56,7 +56,7 @@ pub struct gpugc_settings {
     pub flags: u64,
     /// The device bytes that it may hold. By default the whole device, or half the host's memory.
     pub budget: usize,
-    /// The pinned host bytes that evicted arrays may take. By default half the host's memory on
+    /// The page-locked host bytes that evicted arrays may take. By default half the host's memory on
     /// CUDA, else a quarter.
     pub spill_limit: usize,
     /// The device bytes to leave free for others. By default 128 MiB on CUDA, else none.

@@ -1,5 +1,6 @@
 //! Writing in turn to arrays of twice the budget, so that each is uploaded and another downloaded,
-//! against bare copies of the same bytes between pinned memory and the device, both ways at once.
+//! against bare copies of the same bytes between page-locked memory and the device, both ways at
+//! once.
 
 use super::{Paired, add_unrivalled, fill, seconds};
 use crate::peers::Contender;
