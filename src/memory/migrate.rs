@@ -1,6 +1,7 @@
 //! Moves an array's contents: to the device, off it, or within it.
 //!
-//! Each is stream work like any other, so the host need not wait for the device. Spills go down and
+//! Each is stream work like any other, so the host waits for the device only when it is far ahead
+//! with the caller's data. Spills go down and
 //! come up on two streams of the runtime's own, to use both directions of the link at once. A step
 //! that fails leaves the contents where they were.
 

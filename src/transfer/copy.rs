@@ -1,8 +1,8 @@
 //! Copies between arrays and ordinary slices.
 //!
 //! The driver never sees the caller's memory: it goes through page-locked buffers, a chunk at a
-//! time. So a slice is free again when the call returns, and an upload does not wait for the
-//! stream.
+//! time. So a slice is free again when the call returns, and an upload waits for the stream only
+//! once many chunks are on their way.
 
 use std::ops::Range;
 
