@@ -36,7 +36,8 @@ fn main() -> Result<()> {
         OPERATIONS.iter().for_each(|(name, _)| println!("{name}"));
         return Ok(());
     };
-    let rt = Runtime::builder().environment(false).backend(Backend::Host).budget(1 << 30).build()?;
+    let rt =
+        Runtime::builder().environment(false).backend(Backend::Host).budget(1 << 30).build()?;
     let stream = rt.stream()?;
     let new = || rt.zeros::<u8>(BYTES, &stream);
     let arrays = [new()?, new()?, new()?];

@@ -1,4 +1,7 @@
-//! The primitives under every lock, atomic and wait. loom's replace them under `--cfg gpugc_loom`.
+//! The locks, atomics and waits that order threads' work. loom's replace them under `--cfg
+//! gpugc_loom`.
+//!
+//! Counters that order nothing use the standard library's atomics.
 
 #[cfg(gpugc_loom)]
 pub(crate) use self::modelled::*;

@@ -66,7 +66,7 @@ impl Handle {
             }
             offer => return Self::allocate_slowly(bytes, fit, stream, offer),
         };
-        memory.record(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
         Ok(Self::first(header))
     }
 
@@ -81,26 +81,28 @@ impl Handle {
         if bytes == 0 {
             return Ok(Self::first(ArrayHeader::new(memory)));
         }
-        let (spare, bare) = match offer {
+        let (spare, block) = match offer {
             Offer::Spare(spare) => (Some(spare), None),
-            Offer::Block(bare) => (memory.nurseries.take_spare(stream.id()), Some(bare)),
+            Offer::Block(block) => (memory.nurseries.take_spare(stream.id()), Some(block)),
             Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(stream.id()), None),
             Offer::Nothing => (None, None),
         };
         let spare = spare.or_else(|| memory.pool().spare(memory, stream.id()));
         let header = spare.unwrap_or_else(|| ArrayHeader::new(memory));
-        let fenced = match bare.and_then(|bare| memory.pool().reassign(bare, header.index)) {
+        let fenced = match block.and_then(|block| memory.pool().reassign(block, header.index)) {
             Some(fenced) => fenced,
             None => Request::unguarded(len, fit, stream, header.index, |request| {
                 stream.allocator.obtain(request)
             })
-            .inspect_err(|_| memory.record(|log, driver| log.failed(bytes, stream.id(), driver)))?,
+            .inspect_err(|_| {
+                memory.with_log(|log, driver| log.failed(bytes, stream.id(), driver))
+            })?,
         };
         let mut state = header.lock();
         state.set_block(fenced);
         state.home = stream.id();
         drop(state);
-        memory.record(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
         Ok(Self::first(header))
     }
 
@@ -161,7 +163,9 @@ impl Drop for Handle {
         self.prefetch();
         match fast_path::die(self) {
             // SAFETY: this handle saw the death, and is being dropped.
-            Some((work, len)) => unsafe { self.0.inherit() }.recycle(Disposal::Nursery(work, len)),
+            Some((work, len)) => {
+                unsafe { self.0.take_strong() }.recycle(Disposal::Nursery(work, len))
+            }
             None => self.end(),
         }
     }

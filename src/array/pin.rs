@@ -73,7 +73,10 @@ impl Pin {
     fn name(&mut self, stream: &Stream, purpose: Purpose) -> Result<()> {
         let stream_state = stream.state(&self.header.memory)?;
         let waited = purpose == Purpose::Pin;
-        let named = self.users.iter().position(|user| user.stream_state.name == stream_state.name);
+        let named = self
+            .users
+            .iter()
+            .position(|user| user.stream_state.reference == stream_state.reference);
         let empty = self.users.first().is_some_and(|user| user.borrow.address == 0);
         if empty || named.is_some_and(|named| self.users[named].waited || !waited) {
             return Ok(());

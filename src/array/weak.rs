@@ -10,12 +10,12 @@ use gpugc_collector::{Trace, Tracer};
 use super::Array;
 use super::handle::Handle;
 use crate::memory::DeviceState;
-use crate::space::Owner;
+use crate::space::ArrayIndex;
 
 /// Names an array, or a view of one, without keeping it alive. Made by [`Array::downgrade`].
 pub struct WeakArray<T> {
     memory: Weak<DeviceState>,
-    index: Owner,
+    index: ArrayIndex,
     generation: u64,
     watcher: Arc<()>,
     start: usize,

@@ -24,9 +24,9 @@ pub(crate) struct BorrowRecord {
 
 /// The index of a record, which does not change until it is removed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Place(usize);
+pub(crate) struct RecordIndex(usize);
 
-impl Place {
+impl RecordIndex {
     /// Where a borrow goes if there is no other.
     pub(crate) const FIRST: Self = Self(0);
     pub(crate) const NOWHERE: Self = Self(usize::MAX);
@@ -58,22 +58,22 @@ impl Borrows {
     }
 
     #[inline(always)]
-    pub(crate) fn add(&mut self, record: BorrowRecord) -> Place {
+    pub(crate) fn add(&mut self, record: BorrowRecord) -> RecordIndex {
         self.count += 1;
         if self.count > 1 && self.first.is_some() {
             return self.add_another(record);
         }
         self.first = Some(record);
-        Place::FIRST
+        RecordIndex::FIRST
     }
 
     #[cold]
-    fn add_another(&mut self, record: BorrowRecord) -> Place {
+    fn add_another(&mut self, record: BorrowRecord) -> RecordIndex {
         let More { places, vacant } = &mut **self.more.get_or_insert_default();
         let index = vacant.pop().unwrap_or(places.len());
         places.resize_with(places.len().max(index + 1), || None);
         places[index] = Some(record);
-        Place(index + 1)
+        RecordIndex(index + 1)
     }
 
     /// Removes the one borrow that there is, and says whether it wrote.
@@ -85,7 +85,7 @@ impl Borrows {
     }
 
     #[inline(always)]
-    pub(crate) fn remove(&mut self, place: Place) -> Option<BorrowRecord> {
+    pub(crate) fn remove(&mut self, place: RecordIndex) -> Option<BorrowRecord> {
         let record = match place.0.checked_sub(1) {
             None => self.first.take(),
             Some(index) => self.remove_another(index),

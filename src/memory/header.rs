@@ -23,7 +23,7 @@ use crate::backend::os;
 use crate::log::event;
 use crate::order::{Stamp, StreamId};
 use crate::shim::{AtomicU64, AtomicUsize, sleep};
-use crate::space::{Block, Owner, SpanId};
+use crate::space::{ArrayIndex, Block, SpanId};
 use crate::sync::{Mutex, MutexGuard, Rank, Ranked, SilentGuard};
 use crate::tuning::SHORTEST_NAP;
 
@@ -36,7 +36,7 @@ const HOT_LINES: usize = 3;
 #[repr(C, align(64))]
 pub(crate) struct ArrayHeader {
     pub(crate) memory: Arc<DeviceState>,
-    pub(crate) index: Owner,
+    pub(crate) index: ArrayIndex,
     /// The span of its block when its last array died, so that freeing can prefetch without the
     /// lock.
     last_span: AtomicU32,
@@ -143,7 +143,7 @@ impl ArrayHeader {
     /// Resets the header of an array that has just died, and says where it should go.
     fn die(&self, state: &mut ArrayState) -> Disposal {
         state.reset(&self.memory);
-        self.memory.record(|log, driver| log.freed(self.index, driver));
+        self.memory.with_log(|log, driver| log.freed(self.index, driver));
         let Some(&Block { span, len, .. }) = state.block() else {
             return Disposal::Spare(state.home);
         };
@@ -217,7 +217,7 @@ impl HeaderRef {
         Self(ManuallyDrop::new(unsafe { ptr::read(header) }))
     }
 
-    /// Takes over a strong reference, which only [`inherit`](Self::inherit) releases.
+    /// Takes over a strong reference, which only [`take_strong`](Self::take_strong) releases.
     #[inline(always)]
     pub(crate) fn owning(header: Arc<ArrayHeader>) -> Self {
         Self(ManuallyDrop::new(header))
@@ -229,7 +229,7 @@ impl HeaderRef {
     ///
     /// No other copy of it will be used, and `self` is not used again.
     #[inline(always)]
-    pub(crate) unsafe fn inherit(&self) -> Arc<ArrayHeader> {
+    pub(crate) unsafe fn take_strong(&self) -> Arc<ArrayHeader> {
         // SAFETY: the original is never dropped, nor used again.
         unsafe { ptr::read(&*self.0) }
     }
@@ -242,7 +242,7 @@ impl HeaderRef {
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.
-        unsafe { self.inherit() }.recycle(disposal);
+        unsafe { self.take_strong() }.recycle(disposal);
     }
 }
 

@@ -1,9 +1,9 @@
 //! Moves an array's contents: to the device, off it, or within it.
 //!
-//! Each is stream work like any other, so the host waits for the device only when it is far ahead
-//! with the caller's data. Spills go down and
-//! come up on two streams of the runtime's own, to use both directions of the link at once. A step
-//! that fails leaves the contents where they were.
+//! Each is stream work like any other, so the host does not wait for the device, except when many
+//! chunks of a first upload are already on their way. Spills go down and come up on two streams of
+//! the runtime's own, to use both directions of the link at once. A step that fails leaves the
+//! contents where they were.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,15 +17,16 @@ use crate::backend::{Direction, Transfer};
 use crate::error::Result;
 use crate::log::{DeferredLogs, event};
 use crate::order::StreamId;
-use crate::space::{Block, Fenced, Owner, Space, SpanId};
+use crate::space::{ArrayIndex, Block, Fenced, Space, SpanId};
 use crate::sync::{MutexGuard, Rank, Ranked};
 
 impl ArrayHeader {
     /// Gives a block to an array that has none, and fills it from the backing.
     ///
     /// Copying the caller's data can take seconds, so the array is in transit meanwhile and its
-    /// lock is released. That data goes up on `user` if one is given, where it holds up no other
-    /// stream's uploads; the caller keeps a capture from beginning there.
+    /// lock is released. `user` is the stream that needs the array. The caller's data is uploaded
+    /// on that stream, where it delays no other's uploads, so the caller keeps a capture from
+    /// beginning there.
     pub(crate) fn load<'a>(
         &'a self,
         mut state: MutexGuard<'a, ArrayState>,
@@ -41,7 +42,7 @@ impl ArrayHeader {
                 return Ok(state);
             }
         };
-        // A subscriber that used this array now would wait for its own thread.
+        // Log events are deferred, since a subscriber that used this array would wait for ever.
         let _transit = (Ranked::new(Rank::Transit).enter_without_waiting(), DeferredLogs::new());
         drop(state);
         let uploaded = upload(memory, &mut backing, &mut fenced, user);
@@ -120,7 +121,7 @@ impl ArrayState {
     pub(crate) fn relocate(
         &mut self,
         target: SpanId,
-        owner: Owner,
+        owner: ArrayIndex,
         space: &mut Space,
         memory: &DeviceState,
     ) -> Result<Option<SpanId>> {

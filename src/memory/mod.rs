@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
-pub(crate) use self::borrows::{BorrowRecord, Holder, Place};
+pub(crate) use self::borrows::{BorrowRecord, Holder, RecordIndex};
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
 pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
 pub(crate) use self::pool::Pool;
@@ -157,7 +157,7 @@ impl DeviceState {
 
     /// Runs `write` if there is an allocation log.
     #[inline]
-    pub(crate) fn record(&self, write: impl FnOnce(&AllocationLog, &Driver)) {
+    pub(crate) fn with_log(&self, write: impl FnOnce(&AllocationLog, &Driver)) {
         if let Some(log) = &self.log {
             write(log, self.driver());
         }

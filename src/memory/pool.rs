@@ -15,14 +15,14 @@ use super::request::Request;
 use super::{DeadBlock, DeviceState};
 use crate::log::event;
 use crate::order::{Fences, Poller, Stamp, StreamId};
-use crate::space::{Fenced, Owner, Pages, SpanId};
+use crate::space::{ArrayIndex, Fenced, Pages, SpanId};
 use crate::tuning::{MOST_BUSY_STREAMS, MOST_PENDING, MOST_PREFETCHED, MOST_SPARES_IN_THE_POOL};
 
 /// The arrays that have been given blocks since eviction last looked. It notes only `credit` of
 /// them, since beyond that it is as cheap for eviction to visit every array again.
 #[derive(Default)]
 pub(crate) struct NewlyResident {
-    owners: Vec<Owner>,
+    owners: Vec<ArrayIndex>,
     credit: usize,
 }
 
@@ -31,7 +31,7 @@ impl NewlyResident {
         *self = Self { owners: Vec::new(), credit };
     }
 
-    pub(crate) fn add(&mut self, owner: Owner) {
+    pub(crate) fn add(&mut self, owner: ArrayIndex) {
         if self.credit > 0 {
             self.credit -= 1;
             self.owners.push(owner);
@@ -39,7 +39,7 @@ impl NewlyResident {
     }
 
     /// `None` if some were not noted.
-    pub(crate) fn take(&mut self) -> Option<Vec<Owner>> {
+    pub(crate) fn take(&mut self) -> Option<Vec<ArrayIndex>> {
         Some(mem::take(&mut self.owners)).filter(|_| self.credit > 0)
     }
 }
@@ -78,7 +78,7 @@ impl Pool {
     }
 
     #[inline(always)]
-    pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: Owner) -> Fenced {
+    pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: ArrayIndex) -> Fenced {
         self.newly_resident.add(owner);
         self.taken += 1;
         self.taken_bytes += len as u64;
@@ -86,7 +86,7 @@ impl Pool {
     }
 
     /// Gives a block from a nursery to another owner.
-    pub(crate) fn reassign(&mut self, dead: DeadBlock, owner: Owner) -> Option<Fenced> {
+    pub(crate) fn reassign(&mut self, dead: DeadBlock, owner: ArrayIndex) -> Option<Fenced> {
         self.newly_resident.add(owner);
         let fenced = self.strip(dead)?;
         event!(TRACE, "malloc/nursery", bytes = fenced.block.len);

@@ -6,7 +6,7 @@ use super::DeviceState;
 use super::admission::Turn;
 use crate::error::Result;
 use crate::order::StreamId;
-use crate::space::{Fenced, Fit, Owner};
+use crate::space::{ArrayIndex, Fenced, Fit};
 use crate::thread::ThreadHold;
 
 pub(crate) trait BlockAllocator: Send + Sync {
@@ -18,7 +18,7 @@ pub(crate) trait BlockAllocator: Send + Sync {
 pub(crate) struct Request<'a, 'm> {
     pub(crate) len: usize,
     pub(crate) stream: StreamId,
-    pub(crate) owner: Owner,
+    pub(crate) owner: ArrayIndex,
     pub(crate) fit: Fit,
     /// A guard will hold the block, so other threads will not be able to evict it.
     pub(crate) for_guard: bool,

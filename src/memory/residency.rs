@@ -125,7 +125,8 @@ impl Residency {
         }
     }
 
-    /// Releases any backing, and leaves `resident` if there is a block and `absent` if not.
+    /// Releases any backing. An array with a block gets the contents `resident`, and one without
+    /// becomes `absent`.
     pub(super) fn forget(&mut self, resident: Contents, absent: Self, spills: &Spills) {
         let backing = match self {
             Self::Device(_, contents) => mem::replace(contents, resident).into_backing(),

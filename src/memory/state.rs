@@ -8,11 +8,11 @@ use std::mem;
 use std::sync::Arc;
 
 use super::DeviceState;
-use super::borrows::{BorrowRecord, Borrows, Holder, Place};
+use super::borrows::{BorrowRecord, Borrows, Holder, RecordIndex};
 use super::residency::{Contents, Residency};
 use super::usage::Usage;
 use crate::order::StreamId;
-use crate::space::{Block, Fenced, Owner};
+use crate::space::{ArrayIndex, Block, Fenced};
 
 /// The fields that allocating and dropping touch come first, to share few cache lines.
 #[repr(C)]
@@ -88,7 +88,7 @@ impl ArrayState {
     }
 
     /// Even a reader may look at a blank array, so its contents must be preserved from then on.
-    pub(crate) fn add_borrow(&mut self, record: BorrowRecord) -> Place {
+    pub(crate) fn add_borrow(&mut self, record: BorrowRecord) -> RecordIndex {
         if let Residency::Device(_, contents @ Contents::Blank) = &mut self.residency {
             *contents = Contents::Dirty;
         }
@@ -117,21 +117,21 @@ impl ArrayState {
     }
 
     /// Carries out `unsafe_free` or, without `keep_original`, `discard`.
-    pub(crate) fn free(&mut self, keep_original: bool, owner: Owner, memory: &DeviceState) {
+    pub(crate) fn free(&mut self, keep_original: bool, owner: ArrayIndex, memory: &DeviceState) {
         self.residency.free(keep_original, &memory.spills);
         if self.block().is_none() {
-            memory.record(|log, driver| log.freed(owner, driver));
+            memory.with_log(|log, driver| log.freed(owner, driver));
         }
         self.release_unneeded_block(owner, memory);
     }
 
     /// Gives up a block that only borrows were keeping, if none is left.
-    pub(crate) fn release_unneeded_block(&mut self, owner: Owner, memory: &DeviceState) {
+    pub(crate) fn release_unneeded_block(&mut self, owner: ArrayIndex, memory: &DeviceState) {
         match &self.residency {
             _ if !self.borrows.is_empty() => return,
             Residency::Device(_, Contents::Unloaded(_)) => {}
             Residency::Device(_, Contents::Unwanted(_) | Contents::Freed) => {
-                memory.record(|log, driver| log.freed(owner, driver));
+                memory.with_log(|log, driver| log.freed(owner, driver));
             }
             _ => return,
         }

@@ -55,10 +55,11 @@ impl Demand for BlockDemand<'_, '_, '_> {
         let report = &attempt.report;
         let could_fit = report.guarded_here + report.pinned + request.len <= report.budget;
         let for_guards = could_fit && report.guarded_elsewhere > 0;
-        if !(for_guards || could_fit && attempt.unsettled || !report.silent_threads.is_empty()) {
+        if !(for_guards || could_fit && attempt.in_flux || !report.silent_threads.is_empty()) {
             return false;
         }
         let wait = &mut *request.wait;
+        wait.waiting_since = wait.waiting_since.map(|since| since + attempt.waited_for_uploads);
         if wait.waiting_since.is_some_and(|since| since.elapsed() >= ladder.settings.patience) {
             return false;
         }

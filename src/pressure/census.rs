@@ -1,13 +1,14 @@
 //! Counts what is using each block, to decide what can move and to explain a failure.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::memory::{ArrayHeader, ArrayState, DeviceState, Holder};
+use crate::memory::{ArrayHeader, ArrayState, DeviceState, Holder, Residency};
 use crate::space::{Occupant, Pages};
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Use {
+pub(super) enum BlockUse {
     GuardedHere,
     GuardedElsewhere,
     Pinned,
@@ -16,22 +17,22 @@ pub(super) enum Use {
     InFlux,
 }
 
-pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> Use {
+pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
     let classify = |header: &Arc<ArrayHeader>, state: &mut ArrayState| {
         let held_by = |holder| state.borrows.iter().any(|record| record.holder == holder);
         if held_by(Holder::Pin) || held_by(Holder::Graph) {
-            Use::Pinned
+            BlockUse::Pinned
         } else if held_by(Holder::Guard(thread::id())) {
-            Use::GuardedHere
+            BlockUse::GuardedHere
         } else if !state.borrows.is_empty() {
-            Use::GuardedElsewhere
+            BlockUse::GuardedElsewhere
         } else if header.handles() > 0 {
-            Use::Idle
+            BlockUse::Idle
         } else {
-            Use::InFlux
+            BlockUse::InFlux
         }
     };
-    memory.with_header(occupant, classify).unwrap_or(Use::InFlux)
+    memory.with_header(occupant, classify).unwrap_or(BlockUse::InFlux)
 }
 
 /// The bytes of each use.
@@ -42,6 +43,8 @@ pub(super) struct Census {
     pub(super) pinned: usize,
     pub(super) idle: usize,
     pub(super) in_flux: usize,
+    /// The time spent waiting for other threads' uploads.
+    pub(super) waited: Duration,
     /// The pages that guarded and pinned blocks touch.
     pub(super) held_pages: usize,
 }
@@ -50,20 +53,25 @@ impl Census {
     pub(super) fn take(memory: &DeviceState, pages: &Pages) -> Self {
         let (mut census, mut counted_to) = (Self::default(), 0);
         for occupant in pages.space.occupants() {
-            let usage = use_of(memory, &occupant);
-            if let Some(header) = memory.table.get(occupant.owner).filter(|_| usage == Use::InFlux)
+            let mut usage = use_of(memory, &occupant);
+            if usage == BlockUse::InFlux
+                && let Some(header) = memory.table.get(occupant.owner)
+                && matches!(header.lock().residency, Residency::InTransit)
             {
-                // An upload can outlast the patience of a request, so that waits here instead.
+                // Who holds the array is known only once its upload has been queued.
+                let start = Instant::now();
                 drop(header.lock_settled());
+                census.waited += start.elapsed();
+                usage = use_of(memory, &occupant);
             }
             *match usage {
-                Use::GuardedHere => &mut census.guarded_here,
-                Use::GuardedElsewhere => &mut census.guarded_elsewhere,
-                Use::Pinned => &mut census.pinned,
-                Use::Idle => &mut census.idle,
-                Use::InFlux => &mut census.in_flux,
+                BlockUse::GuardedHere => &mut census.guarded_here,
+                BlockUse::GuardedElsewhere => &mut census.guarded_elsewhere,
+                BlockUse::Pinned => &mut census.pinned,
+                BlockUse::Idle => &mut census.idle,
+                BlockUse::InFlux => &mut census.in_flux,
             } += occupant.len;
-            if !matches!(usage, Use::Idle | Use::InFlux) {
+            if !matches!(usage, BlockUse::Idle | BlockUse::InFlux) {
                 let touched = pages.space.touched_pages(occupant.span, pages.limits.page);
                 census.held_pages += touched.end - touched.start.max(counted_to);
                 counted_to = touched.end;

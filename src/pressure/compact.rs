@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use super::Ladder;
-use super::census::{Use, use_of};
+use super::census::{BlockUse, use_of};
 use crate::error::{OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::Pool;
@@ -60,7 +60,10 @@ impl Ladder {
         let free = space.free_spans();
         let movable_after = |position: usize| {
             let blocks = space.occupants_after(free[position].0)?;
-            blocks.iter().all(|block| use_of(&self.memory, block) == Use::Idle).then_some(blocks)
+            blocks
+                .iter()
+                .all(|block| use_of(&self.memory, block) == BlockUse::Idle)
+                .then_some(blocks)
         };
         let ample = len.saturating_mul(free.len() / SPANS_PER_REQUEST).min(space.free_bytes() / 2);
         let mut between: Vec<Option<Vec<Occupant>>> = vec![None; free.len()];
@@ -131,7 +134,7 @@ impl Ladder {
         }
         let blocks: Vec<_> = pool.pages.space.occupants().collect();
         let (mut cursor, mut moved) = (Cursor::Region(0), 0);
-        for block in blocks.iter().filter(|block| use_of(&self.memory, block) == Use::Idle) {
+        for block in blocks.iter().filter(|block| use_of(&self.memory, block) == BlockUse::Idle) {
             while let Some(gap) = pool.pages.space.gap(cursor) {
                 let adjacent = gap.until == Some(block.span);
                 let reachable = gap.len > 0 && (adjacent || gap.len >= block.len);

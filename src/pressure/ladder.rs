@@ -3,6 +3,8 @@
 //! A caller that has run short states its [`Demand`], and [`Ladder::walk`] applies one remedy after
 //! another until the demand is met. A demand skips the remedies that cannot help it.
 
+use std::time::Duration;
+
 use gpugc_collector::Depth;
 
 use super::Ladder;
@@ -73,6 +75,11 @@ pub(super) trait Demand {
         false
     }
 
+    /// For [`Remedy::DoublingEviction`]. Returns whether it evicted anything.
+    fn evict_more(&mut self, _: &mut Attempt) -> Result<bool> {
+        Ok(false)
+    }
+
     /// For [`Remedy::OtherThreads`]. Returns whether trying again is worthwhile.
     fn wait(&mut self, _: &Attempt) -> bool {
         false
@@ -87,14 +94,21 @@ pub(super) struct Attempt {
     /// Whether the latest collection freed any array or resource.
     pub(super) collection_helped: bool,
     /// Some block was passing between threads during the last census, which may have hidden room.
-    pub(super) unsettled: bool,
-    doublings: u32,
+    pub(super) in_flux: bool,
+    /// How long that census waited for uploads, which does not count against the patience.
+    pub(super) waited_for_uploads: Duration,
 }
 
 impl Attempt {
     pub(super) fn new(requested: usize) -> Self {
         let report = OutOfMemory { requested, ..OutOfMemory::default() };
-        Self { report, asked: None, collection_helped: false, unsettled: false, doublings: 0 }
+        Self {
+            report,
+            asked: None,
+            collection_helped: false,
+            in_flux: false,
+            waited_for_uploads: Duration::ZERO,
+        }
     }
 
     /// The names of the threads that were asked to collect, and have not.
@@ -146,14 +160,11 @@ impl Ladder {
             Remedy::FullCollection | Remedy::PostponedCollection => {
                 self.collect_under_pressure(Depth::Full, attempt)
             }
+            // A library's demand compacts after this remedy, whether or not it destroyed anything.
             Remedy::UnusedResources => {
-                self.resources.drop_all_unused();
-                true
+                self.resources.drop_all_unused() || !demand.can_use(Remedy::CompactOrEvict)
             }
-            Remedy::DoublingEviction => {
-                attempt.doublings += 1;
-                self.evict_for_library(attempt.doublings - 1, attempt)?
-            }
+            Remedy::DoublingEviction => demand.evict_more(attempt)?,
             Remedy::OtherThreads => demand.wait(attempt),
         })
     }

@@ -14,33 +14,21 @@ impl Ladder {
         mut call: impl FnMut() -> Result<T, E>,
         is_exhaustion: impl Fn(&E) -> bool,
     ) -> Result<T, E> {
-        let is_settled = |result: &Result<T, E>| !result.as_ref().is_err_and(&is_exhaustion);
-        let mut last = call();
-        if !is_settled(&last) {
+        let is_final = |result: &Result<T, E>| !result.as_ref().is_err_and(&is_exhaustion);
+        let mut last = Some(call());
+        if !last.as_ref().is_some_and(is_final) {
             let call_again = &mut || {
-                last = call();
-                is_settled(&last)
+                // The last error goes first, since it may own something that the call needs.
+                last = None;
+                is_final(last.insert(call()))
             };
-            let mut demand = LibraryDemand { ladder: self, call_again };
+            let mut demand =
+                LibraryDemand { ladder: self, call_again, next_eviction: FIRST_LIBRARY_EVICTION };
             let driver = self.memory.driver();
             let walk = |()| self.walk(&mut demand, &mut Attempt::new(usize::MAX));
             driver.in_cleanup(driver.check().and_then(walk));
         }
-        last
-    }
-
-    /// Returns whether it evicted anything.
-    pub(super) fn evict_for_library(&self, doublings: u32, attempt: &mut Attempt) -> Result<bool> {
-        let mut pool = self.memory.pool();
-        let _bypass = self.memory.nurseries.bypass();
-        pool.drain_all(&self.memory);
-        let wanted = FIRST_LIBRARY_EVICTION.saturating_mul(2usize.saturating_pow(doublings));
-        let used = pool.pages.space.used_bytes().saturating_sub(wanted);
-        // Other threads could bring arrays back for ever, so it stops once it has asked for all.
-        let asked_for_all = wanted / 4 >= pool.pages.peak_reserved.max(FIRST_LIBRARY_EVICTION);
-        Ok(self.settings.evict
-            && !asked_for_all
-            && self.evict_down_to(&mut pool, used, attempt)? > 0)
+        last.unwrap_or_else(call)
     }
 }
 
@@ -48,6 +36,7 @@ struct LibraryDemand<'d> {
     ladder: &'d Ladder,
     /// Returns whether the result is anything but exhaustion.
     call_again: &'d mut dyn FnMut() -> bool,
+    next_eviction: usize,
 }
 
 impl Demand for LibraryDemand<'_> {
@@ -72,15 +61,39 @@ impl Demand for LibraryDemand<'_> {
         if remedy == Remedy::FullCollection && !ladder.settings.evict {
             ladder.await_answers(attempt, &|| false);
         }
-        ladder.resources.finish_dead();
-        let mut pool = memory.pool();
-        let bypass = memory.nurseries.bypass();
-        pool.drain_all(memory);
-        if remedy >= Remedy::UnusedResources {
-            ladder.pack(&mut pool)?;
+        if remedy != Remedy::DoublingEviction {
+            ladder.resources.finish_dead();
+            let mut pool = memory.pool();
+            let _bypass = memory.nurseries.bypass();
+            pool.drain_all(memory);
+            if remedy == Remedy::UnusedResources {
+                ladder.pack(&mut pool)?;
+            }
+            pool.pages.trim(usize::MAX, &memory.order)?;
         }
-        pool.pages.trim(usize::MAX, &memory.order)?;
-        drop((bypass, pool));
         Ok((self.call_again)().then_some(()))
+    }
+
+    fn evict_more(&mut self, attempt: &mut Attempt) -> Result<bool> {
+        let (ladder, memory) = (self.ladder, &*self.ladder.memory);
+        let wanted = self.next_eviction;
+        self.next_eviction = wanted.saturating_mul(2);
+        // The failed call may have cached more resources.
+        ladder.resources.drop_all_unused();
+        let mut pool = memory.pool();
+        let _bypass = memory.nurseries.bypass();
+        pool.drain_all(memory);
+        let used = pool.pages.space.used_bytes().saturating_sub(wanted);
+        // Other threads could bring arrays back for ever, so it stops once it has asked for all.
+        let asked_for_all = wanted / 4 >= pool.pages.peak_reserved.max(FIRST_LIBRARY_EVICTION);
+        if !ladder.settings.evict
+            || asked_for_all
+            || ladder.evict_down_to(&mut pool, used, attempt)? == 0
+        {
+            return Ok(false);
+        }
+        ladder.pack(&mut pool)?;
+        pool.pages.trim(usize::MAX, &memory.order)?;
+        Ok(true)
     }
 }

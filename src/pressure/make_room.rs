@@ -84,7 +84,9 @@ impl Ladder {
             || pages.room_in_budget() >= report.requested;
         report.eviction_stopped.take_if(|_| idle == 0);
         // If eviction left an idle array behind and gave no reason, it was guarded a moment ago.
-        attempt.unsettled = in_flux > 0 || idle > 0 && report.eviction_stopped.is_none();
+        let missed_one = idle > 0 && report.eviction_stopped.is_none();
+        attempt.in_flux = in_flux > 0 || missed_one || !census.waited.is_zero();
+        attempt.waited_for_uploads = census.waited;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The demands of a new resource: a place under its kind's limit, and its charge to the budget.
+//! The demands of a new resource: a slot under its kind's limit, and its charge to the budget.
 
 use std::mem;
 use std::sync::Arc;
@@ -25,8 +25,8 @@ impl Reclaimer for ResourceOwner {
         &self.0.resources
     }
 
-    fn take_place(&self, limit: &dyn Limit) -> Result<bool> {
-        let mut demand = PlaceDemand { ladder: &self.0, limit };
+    fn take_slot(&self, limit: &dyn Limit) -> Result<bool> {
+        let mut demand = SlotDemand { ladder: &self.0, limit };
         Ok(self.0.walk(&mut demand, &mut Attempt::new(usize::MAX))?.is_some())
     }
 
@@ -45,12 +45,12 @@ impl Reclaimer for ResourceOwner {
     }
 }
 
-struct PlaceDemand<'d> {
+struct SlotDemand<'d> {
     ladder: &'d Ladder,
     limit: &'d dyn Limit,
 }
 
-impl Demand for PlaceDemand<'_> {
+impl Demand for SlotDemand<'_> {
     type Granted = ();
 
     /// Unused resources of other kinds count, since one may own a resource of this kind.
@@ -64,7 +64,7 @@ impl Demand for PlaceDemand<'_> {
         if remedy == Remedy::FullCollection {
             self.ladder.await_answers(attempt, &|| self.limit.has_room());
         }
-        while !self.limit.try_take_place() {
+        while !self.limit.try_take_slot() {
             // The collection may have freed the last other handle to a cache entry.
             if !(remedy >= Remedy::FullCollection && self.drop_cached()) {
                 return Ok(None);
@@ -78,7 +78,7 @@ impl Demand for PlaceDemand<'_> {
     }
 }
 
-/// Unlike an array's room, a charge's has to go back to the driver.
+/// A library allocates a resource's memory itself, so making room means giving pages to the driver.
 struct ChargeDemand<'d> {
     ladder: &'d Ladder,
     bytes: usize,

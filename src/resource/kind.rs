@@ -75,7 +75,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         let resources = self.0.reclaimer.resources();
         resources.memory.driver().check()?;
         resources.reap_finished();
-        let mut slot = self.0.take_slot()?;
+        let mut slot = self.0.new_slot()?;
         if bytes > 0 {
             self.0.reclaimer.charge(bytes)?;
             slot.bytes = bytes;
@@ -110,8 +110,8 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
 }
 
 impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
-    fn take_slot(&self) -> Result<Slot> {
-        if !(self.try_take_place() || self.reclaimer.take_place(self)?) {
+    fn new_slot(&self) -> Result<Slot> {
+        if !(self.try_take_slot() || self.reclaimer.take_slot(self)?) {
             let kind = Arc::clone(&self.totals.name);
             return Err(Error::ResourceLimit { kind, limit: self.limit });
         }
@@ -130,7 +130,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Limit for Kind<T, K> {
         true
     }
 
-    fn try_take_place(&self) -> bool {
+    fn try_take_slot(&self) -> bool {
         let one_more = |count| (count < self.limit).then(|| count + 1);
         // Another thread may take the room first.
         while self.has_room() {

@@ -24,17 +24,17 @@ use crate::sync::{Mutex, Rank};
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
 pub(crate) trait Reclaimer: Send + Sync {
     fn resources(&self) -> &Arc<Resources>;
-    /// Destroys resources until the limit gives a place. Returns whether it did.
-    fn take_place(&self, limit: &dyn Limit) -> Result<bool>;
+    /// Destroys resources until the limit gives a slot. Returns whether it did.
+    fn take_slot(&self, limit: &dyn Limit) -> Result<bool>;
     /// Makes room in the budget, and adds to the charges.
     fn charge(&self, bytes: usize) -> Result<()>;
 }
 
 /// A kind's limit on how many resources exist at once.
 pub(crate) trait Limit: Cache {
-    /// Whether there is a place, if need be after waiting for dead resources and destroying them.
+    /// Whether there is a slot, if need be after waiting for dead resources and destroying them.
     fn has_room(&self) -> bool;
-    fn try_take_place(&self) -> bool;
+    fn try_take_slot(&self) -> bool;
 }
 
 /// A counted handle to a library's object. Made by a [`ResourceKind`].

@@ -35,7 +35,7 @@ pub(crate) type SpanId = u32;
 const NIL: SpanId = SpanId::MAX;
 
 /// The table index of the array that a block was given to.
-pub(crate) type Owner = u32;
+pub(crate) type ArrayIndex = u32;
 
 /// The ownership of a used span.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub(crate) struct Fenced {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    Used(Owner),
+    Used(ArrayIndex),
     Free,
     Hole,
 }
@@ -140,7 +140,7 @@ impl Space {
 
     /// Takes the start of a free span.
     #[inline(always)]
-    pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: Owner) -> Fenced {
+    pub(crate) fn take(&mut self, free: SpanId, len: usize, owner: ArrayIndex) -> Fenced {
         debug_assert!(self.span(free).kind == Kind::Free && self.span(free).len >= len);
         self.unlist_free(free);
         if let Some(rest) = self.split(free, len) {
@@ -153,7 +153,7 @@ impl Space {
         Fenced { block: Block { span: free, address, len }, fences }
     }
 
-    pub(crate) fn set_owner(&mut self, block: &Block, owner: Owner) {
+    pub(crate) fn set_owner(&mut self, block: &Block, owner: ArrayIndex) {
         self.span_mut(block.span).kind = Kind::Used(owner);
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Kind, NIL, Owner, Space, SpanId};
+use super::{ArrayIndex, Kind, NIL, Space, SpanId};
 use crate::backend::Address;
 
 /// A used span.
@@ -10,7 +10,7 @@ use crate::backend::Address;
 pub(crate) struct Occupant {
     pub(crate) span: SpanId,
     pub(crate) len: usize,
-    pub(crate) owner: Owner,
+    pub(crate) owner: ArrayIndex,
 }
 
 /// A place in a space that stays valid while the blocks above it move.

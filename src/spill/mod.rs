@@ -19,7 +19,8 @@ pub(crate) trait SpillTier: Send + Sync {
     /// Takes a piece back. A drop may call this, so it must not wait.
     fn release(&self, piece: Fenced);
 
-    /// Queues a copy between a piece and device memory, which is `Up` for one to the device.
+    /// Queues a copy from a piece to device memory if `direction` is `Up`, and otherwise the other
+    /// way.
     ///
     /// # Safety
     ///

@@ -14,7 +14,7 @@ use super::state::{StreamState, StreamUse, ThreadStream};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::{
-    ArrayHeader, ArrayState, BorrowRecord, HeaderRef, Holder, Place, Request, WaitState,
+    ArrayHeader, ArrayState, BorrowRecord, HeaderRef, Holder, RecordIndex, Request, WaitState,
 };
 use crate::order::StreamRef;
 use crate::space::Fit;
@@ -54,7 +54,7 @@ pub(crate) struct Borrow {
     pub(crate) address: Address,
     /// `NOWHERE` for an empty range, which has no record and so holds a strong reference of its
     /// own.
-    place: Place,
+    place: RecordIndex,
     commit: Commit,
 }
 
@@ -79,7 +79,7 @@ impl Borrow {
         .get();
         // SAFETY: the record has been added, and only this borrow's drop removes it.
         let header = unsafe { HeaderRef::of(want.header) };
-        Some(Self { header, address, place: Place::FIRST, commit: Commit::Done })
+        Some(Self { header, address, place: RecordIndex::FIRST, commit: Commit::Done })
     }
 
     pub(crate) fn open(
@@ -100,7 +100,7 @@ impl Borrow {
                 return Ok(Self {
                     header,
                     address: 0,
-                    place: Place::NOWHERE,
+                    place: RecordIndex::NOWHERE,
                     commit: Commit::Done,
                 });
             }
@@ -149,11 +149,11 @@ impl Borrow {
                 Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
                 _ => Holder::Guard(thread::id()),
             };
-            let borrow = Self::new(&mut state, want, holder, stream.name, waits);
+            let borrow = Self::new(&mut state, want, holder, stream.reference, waits);
             drop(state);
             if capturing {
                 stream.footprint.lock().add(want, || {
-                    Self::new(&mut header.lock(), want, Holder::Graph, stream.name, false)
+                    Self::new(&mut header.lock(), want, Holder::Graph, stream.reference, false)
                 });
             }
             if loading {
@@ -195,7 +195,7 @@ impl Borrow {
 impl Drop for Borrow {
     #[inline]
     fn drop(&mut self) {
-        if self.place == Place::NOWHERE || !fast_path::end_borrow(&self.header) {
+        if self.place == RecordIndex::NOWHERE || !fast_path::end_borrow(&self.header) {
             self.end();
         }
     }
@@ -207,9 +207,9 @@ impl Borrow {
     fn end(&mut self) {
         let header = &**self.header;
         let memory = &*header.memory;
-        if self.place == Place::NOWHERE {
+        if self.place == RecordIndex::NOWHERE {
             // SAFETY: the strong reference is this borrow's own, and the borrow is being dropped.
-            return drop(unsafe { self.header.inherit() });
+            return drop(unsafe { self.header.take_strong() });
         }
         if memory.driver().forked() {
             return;

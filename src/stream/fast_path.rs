@@ -12,7 +12,7 @@ use super::state::StreamState;
 use crate::memory::{ArrayHeader, BorrowRecord, Contents, FastPathState, Holder, Residency};
 use crate::thread;
 
-/// Records a guard's borrow at `Place::FIRST`, and returns the range's address.
+/// Records a guard's borrow at `RecordIndex::FIRST`, and returns the range's address.
 #[inline]
 pub(super) fn begin_borrow(
     header: &ArrayHeader,
@@ -45,7 +45,7 @@ pub(super) fn begin_borrow(
         _ => {}
     }
     let (holder, ordered_at) = (Holder::Guard(thread), Some(state.usage.stamps));
-    state.borrows.add(BorrowRecord { range, writes, holder, stream: stream.name, ordered_at });
+    state.borrows.add(BorrowRecord { range, writes, holder, stream: stream.reference, ordered_at });
     Some(address)
 }
 

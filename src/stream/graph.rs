@@ -18,15 +18,15 @@ use super::state::{CAPTURING, StreamState};
 use crate::backend::RawGraph;
 use crate::error::{Error, Result};
 use crate::memory::{DeviceState, Holder};
-use crate::space::Owner;
+use crate::space::ArrayIndex;
 use crate::sync::{Mutex, Rank};
 use crate::thread;
 
 /// What a capture touched: one range of each array, which covers all its guards.
 #[derive(Default)]
-pub(crate) struct Footprint(BTreeMap<Owner, Use>);
+pub(crate) struct Footprint(BTreeMap<ArrayIndex, FootprintEntry>);
 
-struct Use {
+struct FootprintEntry {
     borrow: Borrow,
     range: Range<usize>,
     access: Access,
@@ -34,8 +34,10 @@ struct Use {
 
 impl Footprint {
     pub(crate) fn add(&mut self, want: &BorrowRequest, borrow: impl FnOnce() -> Borrow) {
-        let first = || Use { borrow: borrow(), range: want.range.clone(), access: Access::Read };
-        let Use { range, access, .. } = self.0.entry(want.header.index).or_insert_with(first);
+        let first =
+            || FootprintEntry { borrow: borrow(), range: want.range.clone(), access: Access::Read };
+        let FootprintEntry { range, access, .. } =
+            self.0.entry(want.header.index).or_insert_with(first);
         *range = range.start.min(want.range.start)..range.end.max(want.range.end);
         if want.access != Access::Read {
             *access = Access::Write;
@@ -98,13 +100,13 @@ impl<'a> Capture<'a> {
             .capturer
             .compare_exchange(0, thread::id(), Relaxed, Relaxed)
             .map_err(|_| CAPTURING)?;
-        // Uploads are checked first, since one that ends leaves a guard behind.
+        // An upload turns into an open guard. Checking uploads first sees it as one or the other.
         let in_use = *stream.uses.lock() > 0;
         let guarded = || {
             stream.memory.table.iter().any(|header| {
                 let state = header.lock();
                 let mut on_stream =
-                    state.borrows.iter().filter(|record| record.stream == stream.name);
+                    state.borrows.iter().filter(|record| record.stream == stream.reference);
                 on_stream.any(|record| matches!(record.holder, Holder::Guard(_)))
             })
         };
@@ -128,7 +130,7 @@ impl<'a> Capture<'a> {
         let raw = order.end_capture(stream.id());
         let footprint = mem::take(&mut *stream.footprint.lock());
         // A guard or pin may outlive the capture, and it has not waited yet.
-        for Use { borrow, .. } in footprint.0.values() {
+        for FootprintEntry { borrow, .. } in footprint.0.values() {
             let state = borrow.header.lock();
             let mut fences = state.usage.all();
             // Other streams' guards and pins that are still open have not stamped their work yet.
@@ -162,7 +164,7 @@ impl Graph {
         let stream_state = stream.state(&self.memory)?;
         stream_state.refuse_capture()?;
         let wants: Vec<_> = (self.footprint.0.values())
-            .map(|Use { borrow, range, access }| BorrowRequest {
+            .map(|FootprintEntry { borrow, range, access }| BorrowRequest {
                 header: &borrow.header,
                 range: range.clone(),
                 access: *access,

@@ -4,7 +4,7 @@ use super::state::StreamState;
 use crate::error::Result;
 use crate::memory::{DeviceState, Request, WaitState};
 use crate::nursery::Offer;
-use crate::space::{Fenced, Fit, Owner};
+use crate::space::{ArrayIndex, Fenced, Fit};
 
 impl Request<'_, '_> {
     /// Runs `obtain` on a request for a block that no guard will hold.
@@ -13,7 +13,7 @@ impl Request<'_, '_> {
         len: usize,
         fit: Fit,
         stream: &StreamState,
-        owner: Owner,
+        owner: ArrayIndex,
         obtain: impl FnOnce(&mut Request) -> R,
     ) -> R {
         let (wait, release_guards) = (&mut WaitState::new(&stream.memory), &mut || ());
@@ -36,7 +36,7 @@ pub(crate) fn obtain(stream: &StreamState, request: &mut Request) -> Result<Fenc
         _ => None,
     };
     let obtained = reused.map_or_else(|| stream.allocator.obtain(request), Ok);
-    stream.memory.record(|log, driver| match obtained {
+    stream.memory.with_log(|log, driver| match obtained {
         Ok(_) => log.allocated(request.owner, request.len, stream.id(), driver),
         Err(_) => log.failed(request.len, stream.id(), driver),
     });

@@ -78,10 +78,10 @@ impl Stream {
         memory: &Arc<DeviceState>,
         allocator: Arc<dyn BlockAllocator>,
     ) -> Result<Self> {
-        let stream_state = memory.order.open_owned()?;
+        let id = memory.order.open_owned()?;
         let device = memory.driver().device::<CudaDevice>();
-        let cuda = device.and_then(|device| device.stream(memory.order.raw_stream(stream_state)));
-        let states = States::One(StreamState::new(memory, allocator, stream_state, None));
+        let cuda = device.and_then(|device| device.stream(memory.order.raw_stream(id)));
+        let states = States::One(StreamState::new(memory, allocator, id, None));
         Ok(Self(Arc::new(Inner { states, cuda, memory: Arc::clone(memory) })))
     }
 
@@ -182,9 +182,9 @@ fn per_thread_state(
         StreamState::adopt(memory, allocator, RawStream::PER_THREAD, keep, Recording::Eager)?;
     let mut known = states.lock();
     known.push((thread::id(), Arc::clone(&stream_state)));
-    if known.len() > THREADS_KEPT {
-        known.remove(0);
-    }
+    // Closing a stream drops its owner, which is user code.
+    let _dropped_after_the_lock = (known.len() > THREADS_KEPT).then(|| known.remove(0));
+    drop(known);
     Ok(stream_state)
 }
 

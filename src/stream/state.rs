@@ -22,7 +22,7 @@ pub(super) const CAPTURING: Error = Error::Capture(
 
 /// An open stream. Dropping it closes the stream's nursery and clock.
 pub(crate) struct StreamState {
-    pub(crate) name: StreamRef,
+    pub(crate) reference: StreamRef,
     pub(crate) memory: Arc<DeviceState>,
     /// The thread that is capturing a graph on it, or zero.
     pub(super) capturer: AtomicU64,
@@ -42,7 +42,7 @@ impl StreamState {
         static LIVES: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
         memory.nurseries.open(id);
         Arc::new(Self {
-            name: StreamRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
+            reference: StreamRef { id, life: LIVES.fetch_add(1, Relaxed), adopted },
             memory: Arc::clone(memory),
             capturer: AtomicU64::new(0),
             uses: Mutex::with_default(Rank::StreamUses),
@@ -65,7 +65,7 @@ impl StreamState {
 
     #[inline]
     pub(crate) fn id(&self) -> StreamId {
-        self.name.id
+        self.reference.id
     }
 
     /// Whether the stream is of this runtime, and the runtime is usable.
@@ -76,7 +76,7 @@ impl StreamState {
 
     #[inline]
     pub(super) fn is_adopted(&self) -> bool {
-        self.name.adopted.is_some()
+        self.reference.adopted.is_some()
     }
 
     #[inline]
@@ -100,7 +100,7 @@ impl StreamState {
         }
     }
 
-    /// Whether no thread is capturing through [`Stream::capture`].
+    /// Whether no thread is capturing through `Stream::capture`.
     #[inline]
     pub(super) fn is_free_of_captures(&self) -> bool {
         self.capturer.load(Relaxed) == 0
@@ -120,7 +120,7 @@ impl Drop for StreamState {
     }
 }
 
-/// A stream's state for this thread. It is counted only for CUDA's per-thread stream.
+/// A stream's state for this thread. Only CUDA's per-thread stream needs a strong reference.
 #[derive(Clone)]
 pub(crate) enum ThreadStream<'s> {
     Borrowed(&'s Arc<StreamState>),
@@ -158,7 +158,7 @@ impl<'s> StreamUse<'s> {
     }
 
     pub(crate) fn stamp(&self) -> Stamp {
-        self.stream.name.stamp(&self.stream.memory.order)
+        self.stream.reference.stamp(&self.stream.memory.order)
     }
 }
 

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use crate::backend::Driver;
 use crate::error::{Error, Result};
 use crate::order::StreamId;
-use crate::space::{ALIGNMENT, Owner};
+use crate::space::{ALIGNMENT, ArrayIndex};
 use crate::sync::{Mutex, Rank};
 use crate::{log, thread};
 
@@ -28,7 +28,7 @@ pub(crate) struct AllocationLog {
 
 struct Log {
     file: File,
-    live: FxHashMap<Owner, (usize, StreamId)>,
+    live: FxHashMap<ArrayIndex, (usize, StreamId)>,
 }
 
 /// `log.csv` for zero, then `log.1.csv` and so on.
@@ -75,7 +75,13 @@ impl AllocationLog {
 
     /// Does nothing for an array that is only coming back from the host.
     #[cold]
-    pub(crate) fn allocated(&self, owner: Owner, bytes: usize, stream: StreamId, driver: &Driver) {
+    pub(crate) fn allocated(
+        &self,
+        owner: ArrayIndex,
+        bytes: usize,
+        stream: StreamId,
+        driver: &Driver,
+    ) {
         self.write(driver, |log| {
             (!log.live.contains_key(&owner)).then(|| {
                 log.live.insert(owner, (bytes, stream));
@@ -90,14 +96,20 @@ impl AllocationLog {
     }
 
     #[cold]
-    pub(crate) fn freed(&self, owner: Owner, driver: &Driver) {
+    pub(crate) fn freed(&self, owner: ArrayIndex, driver: &Driver) {
         self.write(driver, |log| {
             let (bytes, stream) = log.live.remove(&owner)?;
             Some(self.row("free", Some(owner), bytes, stream))
         });
     }
 
-    fn row(&self, action: &str, owner: Option<Owner>, bytes: usize, stream: StreamId) -> String {
+    fn row(
+        &self,
+        action: &str,
+        owner: Option<ArrayIndex>,
+        bytes: usize,
+        stream: StreamId,
+    ) -> String {
         let time = self.start.elapsed();
         let (hours, minutes, seconds) =
             (time.as_secs() / 3600 % 24, time.as_secs() / 60 % 60, time.as_secs() % 60);

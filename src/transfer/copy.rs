@@ -29,7 +29,8 @@ impl<T: Pod> Array<T> {
             upload_slice(&stream_state.memory, bytes, borrow.address, stream_state.id(), || {
                 begun = true
             });
-        // An unloaded block with half the data is worth less than the host's copy.
+        // After a failure part-way, an array that was not loaded keeps its old contents, which are
+        // whole in its backing.
         if copied.is_ok() || begun && !borrow.header.lock().residency.is_unloaded() {
             borrow.commit();
         }
@@ -113,7 +114,7 @@ impl<T: Pod> Array<T> {
 
 /// Copies from a guard's range, with the next chunk on its way while one is read out.
 fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
-    let (memory, address, stream_state) =
+    let (memory, address, stream) =
         (&**raw.stream.memory(), raw.borrow.address, raw.stream_state.id());
     if memory.driver().info().immediate {
         let (to, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
@@ -130,7 +131,7 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
     for (chunk, from) in bytes.chunks_mut(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
         let mut buffer = HostBuffer::new(memory, chunk.len())?;
         // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
-        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream_state) }?;
+        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream) }?;
         on_its_way.replace((buffer, chunk)).map_or(Ok(()), read_out)?;
     }
     // Other threads may use the array, or its memory, while this one waits.

@@ -45,7 +45,9 @@ fn each_module_imports_only_those_below_it() {
         }
         let level = layers.iter().position(|&layer| layer == module);
         let allowed = &layers[level.unwrap_or_else(|| panic!("{module} is not documented"))..];
-        let is_test = |file: &PathBuf| file.ends_with("tests.rs") || file.parent().unwrap().ends_with("tests");
+        let is_test = |file: &PathBuf| {
+            file.ends_with("tests.rs") || file.parent().unwrap().ends_with("tests")
+        };
         for file in files(path).into_iter().filter(|file| !is_test(file)) {
             for import in imports(&file) {
                 assert!(allowed.contains(&&*import), "{} imports {import}", file.display());

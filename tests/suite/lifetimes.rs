@@ -14,6 +14,7 @@ use crate::support::{Adopted, KIB, MIB, Rig, mib, tie};
 cases! {
     a_destroyed_streams_block_is_reused_only_behind_its_work,
     the_per_thread_stream_is_a_different_stream_on_each_thread,
+    the_per_thread_stream_serves_more_threads_than_it_remembers,
     short_lived_streams_leave_memory_flat,
     a_thread_that_never_touched_the_device_can_drop_everything,
     a_thousand_runtimes_leave_memory_and_threads_flat,
@@ -268,4 +269,15 @@ fn with_two_devices_any_order_of_drops_frees_on_the_right_one() {
         assert_eq!(simulator.violation(), None);
         assert_eq!([simulator.usage(0), simulator.usage(1)], [Usage::default(), Usage::default()]);
     }
+}
+
+fn the_per_thread_stream_serves_more_threads_than_it_remembers(backend: Backend) {
+    let rig = Rig::with_budget(backend, 2 * MIB);
+    let stream = rig.adopted(Adopted::PerThread).unwrap();
+    for seed in 0..150 {
+        let fill = || rig.filled(KIB, seed, &stream).unwrap();
+        rig.check(&thread::scope(|scope| scope.spawn(fill).join().unwrap()), seed, &stream);
+    }
+    drop(stream);
+    rig.finish();
 }

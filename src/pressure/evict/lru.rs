@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use super::EvictionPolicy;
 use crate::memory::ArrayHeader;
-use crate::space::Owner;
+use crate::space::ArrayIndex;
 use crate::table::Table;
 
 /// Arrays with the recency that they had when they were added, the oldest first.
 #[derive(Default)]
-pub(crate) struct Lru(BinaryHeap<Reverse<(u64, Owner)>>);
+pub(crate) struct Lru(BinaryHeap<Reverse<(u64, ArrayIndex)>>);
 
 impl EvictionPolicy for Lru {
     fn add(&mut self, header: &ArrayHeader) {

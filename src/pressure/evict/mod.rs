@@ -14,7 +14,7 @@ pub(crate) use self::lru::Lru;
 use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::memory::{ArrayHeader, Backing, Contents, DeviceState, Holder, Pool, Residency};
-use crate::space::Owner;
+use crate::space::ArrayIndex;
 use crate::table::Table;
 use crate::tuning::EVICTION_SURPLUS_SHARE;
 
@@ -38,7 +38,7 @@ pub(crate) trait EvictionPolicy: Send {
 fn add_candidates(
     policy: &mut dyn EvictionPolicy,
     memory: &DeviceState,
-    owners: impl IntoIterator<Item = Owner>,
+    owners: impl IntoIterator<Item = ArrayIndex>,
 ) -> usize {
     let headers = owners.into_iter().filter_map(|owner| memory.table.get(owner));
     headers.inspect(|header| policy.add(header)).count()
@@ -52,7 +52,7 @@ pub(crate) struct Eviction {
     last_pass: bool,
     dropped_clean_copies: bool,
     /// Arrays for which there was no room to spill.
-    passed_over: Vec<Owner>,
+    passed_over: Vec<ArrayIndex>,
 }
 
 impl Eviction {
@@ -115,6 +115,9 @@ impl Ladder {
             let owner = header.index;
             // Only the last resort is worth waiting for another thread's upload.
             let mut state = if eviction.last_pass { header.lock_settled() } else { header.lock() };
+            if matches!(state.residency, Residency::InTransit) {
+                pool.newly_resident.add(owner);
+            }
             if header.handles() == 0 || state.block().is_none() {
                 continue;
             }
@@ -125,7 +128,9 @@ impl Ladder {
                 }
                 // A guard will soon end, so its array stays a candidate. A pinned one does not,
                 // since it could be in the way at every eviction.
-                Ok(None) if state.borrows.iter().all(|c| matches!(c.holder, Holder::Guard(_))) => {
+                Ok(None)
+                    if state.borrows.iter().all(|it| matches!(it.holder, Holder::Guard(_))) =>
+                {
                     pool.newly_resident.add(owner);
                 }
                 Ok(None) => {}
