@@ -1,5 +1,6 @@
 //! Everything that can go wrong, each with its cause.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -96,8 +97,9 @@ pub enum Error {
     #[error("a guard was taken on another stream than the one it is launched on")]
     WrongStream,
 
-    /// Two guards overlap, and one of them writes.
-    #[error("an open guard overlaps this range, and one of the two writes")]
+    /// Two guards overlap, and one of them writes. The variant carries nothing, so the message
+    /// names what the latest conflict on the thread that prints it was about.
+    #[error("an open guard overlaps this range, and one of the two writes{}", latest_conflict())]
     Conflict,
 
     /// The call does not agree with the stream's graph capture.
@@ -141,7 +143,27 @@ pub enum Error {
     Forked,
 }
 
+std::thread_local! {
+    static LATEST_CONFLICT: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+fn latest_conflict() -> String {
+    let subject = LATEST_CONFLICT.try_with(|latest| latest.borrow().clone()).unwrap_or_default();
+    if subject.is_empty() {
+        subject
+    } else {
+        format!(" (this thread's latest conflict was on {subject})")
+    }
+}
+
 impl Error {
+    /// [`Error::Conflict`], with a note of what it is about.
+    #[cold]
+    pub(crate) fn conflict(subject: impl fmt::Display) -> Self {
+        _ = LATEST_CONFLICT.try_with(|latest| latest.replace(subject.to_string()));
+        Self::Conflict
+    }
+
     pub(crate) fn bad_setting(name: &'static str, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string().into();
         Self::BadSetting { name, cause }
@@ -187,6 +209,7 @@ pub struct OutOfMemory {
     pub silent_threads: Vec<String>,
     /// The request would not fit even with every idle array gone.
     pub(crate) held_too_much: bool,
+    pub(crate) eviction_is_on: bool,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -237,10 +260,11 @@ impl fmt::Display for OutOfMemory {
 impl OutOfMemory {
     /// Aims at whatever holds the most.
     fn remedy(&self) -> &'static str {
-        let idle = if self.silent_threads.is_empty() {
-            "turning eviction on, raising the spill limit, or dropping arrays that are not needed"
-        } else {
-            "calling `safepoint` on those threads, or turning eviction on"
+        let idle = match (self.silent_threads.is_empty(), self.eviction_is_on) {
+            (true, true) => "raising the spill limit, or dropping arrays that are not needed",
+            (true, false) => "turning eviction on, or dropping arrays that are not needed",
+            (false, true) => "calling `safepoint` on those threads, or raising the spill limit",
+            (false, false) => "calling `safepoint` on those threads, or turning eviction on",
         };
         // Idle arrays are in the way only if the request would fit without them.
         let held = self.guarded_here + self.guarded_elsewhere + self.pinned + self.resources;

@@ -26,6 +26,9 @@ pub(crate) const NEAR_FITS: usize = 8;
 /// How many fitting spans a search looks at, which keeps its time constant.
 pub(crate) const FIT_CANDIDATES: usize = 16;
 
+/// With more holes than this, new pages go in one of this many that fit best, not the best of all.
+pub(crate) const HOLE_CANDIDATES: usize = 32;
+
 /// Immovable blocks up to this size get a region of their own, since among large blocks they would
 /// break up the free space for good.
 pub(crate) const LARGEST_SMALL_IMMOVABLE: usize = 1 << 20;
@@ -40,6 +43,10 @@ pub(crate) const CACHED_SPANS: usize = 1 << 13;
 
 /// Only batches up to this size are prefetched, since more would push the first out again.
 pub(crate) const MOST_PREFETCHED: usize = 32;
+
+/// The default budget of a GPU that shares the host's memory, in quarters of that memory. The rest
+/// is for the program and the system, since the kernel kills a process that takes it all.
+pub(crate) const INTEGRATED_QUARTERS: usize = 3;
 
 // The nursery and dead blocks
 
@@ -126,6 +133,13 @@ pub(crate) const SLOW_COLLECTIONS_PER_DOUBLING: u32 = 4;
 /// Bounds the garbage that slow collections can leave waiting.
 pub(crate) const MOST_STEP_DOUBLINGS: u32 = 4;
 
+/// While a foreign collector finds nothing, requests go without it for at most one part in this
+/// many of the budget. That bounds the garbage that is spilled when it begins to find some again.
+pub(crate) const SKIPPED_SHARE: usize = 8;
+
+/// Large requests may skip it this many times in a row, though that is more than the share above.
+pub(crate) const FEWEST_SKIPS: usize = 15;
+
 /// How long other threads get to collect before their garbage is moved or spilled as if it were
 /// live.
 pub(crate) const COLLECTION_GRACE: Duration = Duration::from_millis(2);
@@ -157,6 +171,13 @@ pub(crate) const EVICTION_SURPLUS_SHARE: usize = 64;
 /// evicting, since a small wasted eviction is cheap.
 pub(crate) const LARGE_REQUEST_SHARE: usize = 8;
 
+/// Once a reload has passed over this many arrays that do not fit under the spill limit, it lets
+/// one exceed the limit, rather than search all arrays for one that fits.
+pub(crate) const MOST_PASSED_OVER: usize = 64;
+
+/// How often the other runtimes on the device are asked for memory, twice as much each time.
+pub(crate) const OTHER_RUNTIME_ROUNDS: u32 = 12;
+
 /// A library does not say how much it needs, so this much is evicted first, and then twice as much
 /// each time.
 pub(crate) const FIRST_LIBRARY_EVICTION: usize = 64 << 20;
@@ -182,6 +203,9 @@ pub(crate) const IN_FLIGHT_BYTES: usize = 64 << 20;
 
 /// For large buffers the limit is this many of them, so that a pipeline of frames still overlaps.
 pub(crate) const IN_FLIGHT_BUFFERS: usize = 8;
+
+/// But no more than this, or than one buffer, so that the pool stays near what is in use.
+pub(crate) const MOST_IN_FLIGHT_BYTES: usize = 256 << 20;
 
 /// How many of the oldest returned blocks each request polls, which keeps its time constant.
 pub(crate) const HOST_BLOCKS_POLLED: usize = 64;

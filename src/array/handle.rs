@@ -8,11 +8,12 @@ use super::fast_path;
 use crate::error::Result;
 use crate::log::event;
 use crate::memory::{
-    ArrayHeader, Backing, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency,
+    ArrayHeader, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency, WaitState,
 };
 use crate::nursery::Offer;
 use crate::space::{ALIGNMENT, Fit};
 use crate::stream::{Stream, StreamState};
+use crate::trace::AllocationLog;
 
 pub(crate) struct Handle(HeaderRef);
 
@@ -90,16 +91,21 @@ impl Handle {
         let spare = spare.or_else(|| memory.pool().spare(memory, stream.id()));
         let header = spare.unwrap_or_else(|| ArrayHeader::new(memory));
         let fenced = match block.and_then(|block| memory.pool().reassign(block, header.index)) {
-            Some(fenced) => fenced,
-            None => Request::unguarded(len, fit, stream, header.index, |request| {
-                stream.allocator.obtain(request)
-            })
-            .inspect_err(|_| {
-                memory.with_log(|log, driver| log.failed(bytes, stream.id(), driver))
-            })?,
+            Some(fenced) => Some(fenced),
+            // Its first use will most likely give it the block of one of the capture's dead
+            // temporaries.
+            None if fit == Fit::Quick && stream.has_spare_temporary(len) => None,
+            None => {
+                let wait = &mut WaitState::new(memory);
+                let request = &mut Request { fit, ..Request::new(len, header.index, stream, wait) };
+                let failed =
+                    |log: &AllocationLog, driver: &_| log.failed(bytes, stream.id(), driver);
+                Some(stream.allocator.obtain(request).inspect_err(|_| memory.with_log(failed))?)
+            }
         };
         let mut state = header.lock();
-        state.set_block(fenced);
+        state.capacity = len;
+        fenced.into_iter().for_each(|fenced| state.set_block(fenced));
         state.home = stream.id();
         drop(state);
         memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
@@ -111,7 +117,7 @@ impl Handle {
         let header = ArrayHeader::new(memory);
         let mut state = header.lock();
         state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
-        state.residency = Residency::Elsewhere(Backing::Original(data));
+        state.residency = Residency::Elsewhere(memory.adopt_host_data(data));
         drop(state);
         Self::first(header)
     }
@@ -192,6 +198,8 @@ impl Handle {
             // SAFETY: this was the last handle, there is no borrow, and the handle is being
             // dropped.
             unsafe { self.0.recycle(state) };
+        } else {
+            state.offer_to_capture(header.index);
         }
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::Array;
 use crate::error::Result;
-use crate::memory::{ArrayHeader, WaitState};
+use crate::memory::ArrayHeader;
 use crate::stream::{Access, Borrow, BorrowRequest, Purpose, Stream, StreamState};
 
 /// Keeps an array at one device address, for code that holds on to raw pointers.
@@ -83,12 +83,7 @@ impl Pin {
         }
         let (header, range) = (&self.header, self.range.clone());
         let want = BorrowRequest { header, range, access: Access::Write, purpose };
-        let mut borrow = Borrow::open(
-            &want,
-            &stream_state,
-            &mut WaitState::new(&stream_state.memory),
-            &mut || (),
-        )?;
+        let mut borrow = Borrow::for_pin(&want, &stream_state)?;
         borrow.commit();
         let user = User { borrow, stream_state: Arc::clone(&stream_state), waited };
         match named {

@@ -4,9 +4,8 @@ use bytemuck::Pod;
 
 use super::Array;
 use crate::error::{Error, Result};
-use crate::memory::Request;
-use crate::space::Fit;
-use crate::stream::{Stream, UnusedBlock, obtain};
+use crate::memory::{Request, WaitState};
+use crate::stream::{Stream, UnusedBlock};
 
 impl<T: Pod> Array<T> {
     /// Gives the device's copy to the nursery now, though handles remain. Through a view it frees
@@ -68,13 +67,11 @@ impl<T: Pod> Array<T> {
                 memory.sample();
                 return Ok(());
             }
-            let len = state.capacity;
+            let (len, returning) = (state.capacity, state.spilled_bytes());
             drop(state);
-            let obtained =
-                Request::unguarded(len, Fit::Quick, &stream_state, header.index, |request| {
-                    obtain(&stream_state, request)
-                });
-            granted.block = Some(obtained?);
+            let wait = &mut WaitState::new(memory);
+            let request = Request::new(len, header.index, &stream_state, wait);
+            granted.block = Some(stream_state.obtain(&mut Request { returning, ..request })?);
         }
     }
 
@@ -87,7 +84,7 @@ impl<T: Pod> Array<T> {
         if state.residency.is_freed() {
             return Err(Error::Freed);
         }
-        if let Some(fenced) = state.evict(memory)? {
+        if let Some(fenced) = state.evict(0, memory)? {
             memory.give_up(fenced, None);
         }
         Ok(state.block().is_none())

@@ -103,7 +103,10 @@ impl Driver {
     pub(crate) fn contain(&self, what: &'static str, code: impl FnOnce()) {
         crate::sync::assert_no_lock_is_held();
         if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
-            self.in_cleanup::<()>(Err(Error::Driver { call: what, cause: "it panicked".into() }));
+            let text = payload.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+            self.cleanup_errors.increment();
+            crate::log::cleanup_error(&format_args!("{what} panicked: {text:?}"));
             // Even dropping what it panicked with may panic.
             catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
         }

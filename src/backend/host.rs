@@ -20,6 +20,8 @@ impl HostDevice {
         let info = DeviceInfo {
             name: "host memory".into(),
             memory: None,
+            identity: None,
+            integrated: false,
             // The kernel kills a process that takes it all, rather than refuse.
             default_budget: memory / 2,
             default_headroom: 0,

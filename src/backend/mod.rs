@@ -15,6 +15,7 @@ use std::any::Any;
 pub(crate) use self::{driver::Driver, fork::Process};
 
 use crate::error::Result;
+use crate::tuning::INTEGRATED_QUARTERS;
 
 /// A device address, or the address of page-locked host memory.
 pub(crate) type Address = usize;
@@ -42,9 +43,9 @@ pub(crate) struct Previous(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
-    /// From page-locked host memory to the device.
+    /// From the host memory of `allocate_page_locked` or `allocate_pageable` to the device.
     Up,
-    /// From the device to page-locked host memory.
+    /// From the device to such memory.
     Down,
     /// From the device to the device. The ranges may overlap only if the target is the lower, and
     /// then both addresses and the length are multiples of 256.
@@ -56,6 +57,11 @@ pub(crate) struct DeviceInfo {
     pub(crate) name: String,
     /// All of its memory, unless that is the host's.
     pub(crate) memory: Option<usize>,
+    /// The same for all runtimes that compete for this device's memory. `None` if none do.
+    pub(crate) identity: Option<usize>,
+    /// It shares the host's memory, so spilling frees none. The driver counts the page cache as
+    /// used, so its figure for free memory says nothing about what it would give.
+    pub(crate) integrated: bool,
     /// The budget when none is set.
     pub(crate) default_budget: usize,
     /// The headroom when none is set.
@@ -111,6 +117,15 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
 
     fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>>;
     unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()>;
+    /// Ordinary host memory, for when no more can be page-locked. A copy to or from it is slower,
+    /// and may block the host.
+    fn allocate_pageable(&self, len: usize) -> Result<Option<Address>> {
+        Ok(os::allocate(len))
+    }
+    unsafe fn free_pageable(&self, address: Address, len: usize) -> Result<()> {
+        // SAFETY: the caller gives back a whole buffer that it has finished with.
+        unsafe { os::release(address, len) }
+    }
     /// Announces that the host is about to touch page-locked or device memory, for a back end that
     /// checks that all conflicting work is known to have finished.
     fn host_access(&self, _address: Address, _len: usize, _write: bool) -> Result<()> {
@@ -163,5 +178,13 @@ impl Transfer {
     ) -> Self {
         let (to, from) = if direction == Direction::Up { (device, host) } else { (host, device) };
         Self { direction, to, from, len }
+    }
+}
+
+impl DeviceInfo {
+    /// Corrects the description of a GPU that shares the host's memory.
+    fn into_integrated(self, host_memory: usize) -> Self {
+        let default_budget = self.default_budget.min(host_memory) / 4 * INTEGRATED_QUARTERS;
+        Self { integrated: true, memory: None, default_budget, ..self }
     }
 }

@@ -48,4 +48,9 @@ pub struct Stats {
     pub full_collections: u64,
     /// Errors that had no caller to go to, as in a drop. Each is also logged as `cleanup/error`.
     pub cleanup_errors: u64,
+    /// The ordinary host memory that it holds for spills and transfers, where it could not
+    /// page-lock.
+    pub pageable_host_bytes: usize,
+    /// The data given to [`Runtime::array`](crate::Runtime::array) that arrays still hold.
+    pub host_data_bytes: usize,
 }

@@ -41,13 +41,15 @@ pub struct Report {
     pub resources: Vec<ResourceInfo>,
     /// The largest arrays, those on the device first.
     pub largest: Vec<ArrayInfo>,
-    /// The roots of this thread's heaps that alone retain device memory, the most first.
+    /// The roots of this thread's heaps that alone retain memory, the most first.
     pub roots: Vec<Root>,
     /// What takes the memory, the most first.
     pub causes: Vec<Cause>,
+    /// The host memory of the arrays that only unreachable objects of this thread's heaps hold.
+    pub garbage_host_bytes: usize,
 }
 
-/// Something that takes device memory.
+/// Something that takes memory: the device's, unless the explanation says the host's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -78,6 +80,9 @@ pub enum CauseKind {
     Free,
     /// Growth in memory that is not the runtime's.
     Foreign,
+    /// Host memory of live arrays that no one root retains, and of the pools for spills and
+    /// transfers.
+    Host,
 }
 
 impl Runtime {
@@ -100,6 +105,7 @@ impl Runtime {
         (report.garbage_bytes, report.garbage_arrays) =
             (survey.garbage_bytes, survey.garbage_arrays);
         (report.roots, report.resources) = (survey.roots, self.resources().by_kind());
+        report.garbage_host_bytes = survey.garbage_host_bytes;
         report.unread_heaps = survey.unread_heaps;
         report.foreign_bytes = memory.foreign_bytes();
         report.foreign_growth = growth(self.foreign_at_start(), report.foreign_bytes);
@@ -115,25 +121,15 @@ pub(super) fn growth(before: Option<usize>, after: Option<usize>) -> Option<isiz
 fn causes(report: &Report) -> Vec<Cause> {
     let cause =
         |kind, bytes, explanation: &str| Cause { kind, bytes, explanation: explanation.into() };
-    // A list of a thousand objects is a thousand roots, and one cause.
-    let mut alike = BTreeMap::<_, (usize, usize)>::new();
-    for Root { type_name, path, retained_bytes, .. } in &report.roots {
-        let (count, bytes) = alike.entry((type_name, path)).or_default();
-        (*count, *bytes) = (*count + 1, *bytes + retained_bytes);
-    }
-    let of_roots = |((type_name, path), (count, bytes))| {
-        let who = if count == 1 { "a root".into() } else { format!("{count} roots") };
-        cause(
-            CauseKind::Root,
-            bytes,
-            &format!("retained only by {who} of type {type_name}, as in {path}"),
-        )
-    };
-    let mut causes: Vec<_> = alike.into_iter().map(of_roots).collect();
-    causes.sort_by_key(|cause| Reverse(cause.bytes));
+    let mut causes = root_causes(&report.roots, |root| root.retained_bytes, "retained");
     let in_heaps = causes.iter().map(|cause| cause.bytes).sum::<usize>() + report.garbage_bytes;
-    let rest = causes.drain(LARGEST_LISTED.min(causes.len())..).map(|cause| cause.bytes).sum();
-    causes.push(cause(CauseKind::Root, rest, "retained by roots of other types"));
+    let on_host =
+        root_causes(&report.roots, |root| root.retained_host_bytes, "host memory, retained");
+    let host_in_heaps =
+        on_host.iter().map(|cause| cause.bytes).sum::<usize>() + report.garbage_host_bytes;
+    causes.extend(on_host);
+    let Stats { host_data_bytes, spilled_bytes, pinned_host_bytes, pageable_host_bytes, .. } =
+        report.stats;
     let handles = if report.unread_heaps > 0 {
         "live arrays; a heap that may hold them cannot be read while it cannot collect"
     } else {
@@ -161,9 +157,44 @@ fn causes(report: &Report) -> Vec<Cause> {
             report.foreign_growth.unwrap_or(0).max(0) as usize,
             "taken since the start by a library or another process, not by the runtime",
         ),
+        cause(
+            CauseKind::DeadCycles,
+            report.garbage_host_bytes,
+            "host memory of arrays in dead cycles; `perform_gc` frees it",
+        ),
+        cause(
+            CauseKind::Host,
+            (host_data_bytes + spilled_bytes).saturating_sub(host_in_heaps),
+            "host memory of live arrays: their original data, and their spills",
+        ),
+        cause(
+            CauseKind::Host,
+            (pinned_host_bytes + pageable_host_bytes).saturating_sub(spilled_bytes),
+            "host memory for transfers and spills; `perform_gc` gives back what is unused",
+        ),
     ]);
     causes.retain(|cause| cause.bytes > 0);
     causes.sort_by_key(|cause| Reverse(cause.bytes));
+    causes
+}
+
+/// The roots by type and path, since a list of a thousand objects is a thousand roots and one
+/// cause.
+fn root_causes(roots: &[Root], bytes_of: fn(&Root) -> usize, what: &str) -> Vec<Cause> {
+    let cause = |bytes, explanation| Cause { kind: CauseKind::Root, bytes, explanation };
+    let mut alike = BTreeMap::<_, (usize, usize)>::new();
+    for root in roots.iter().filter(|root| bytes_of(root) > 0) {
+        let (count, bytes) = alike.entry((&root.type_name, &root.path)).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + bytes_of(root));
+    }
+    let of_roots = |((type_name, path), (count, bytes))| {
+        let who = if count == 1 { "a root".into() } else { format!("{count} roots") };
+        cause(bytes, format!("{what} only by {who} of type {type_name}, as in {path}"))
+    };
+    let mut causes: Vec<_> = alike.into_iter().map(of_roots).collect();
+    causes.sort_by_key(|cause| Reverse(cause.bytes));
+    let rest = causes.drain(LARGEST_LISTED.min(causes.len())..).map(|cause| cause.bytes).sum();
+    causes.push(cause(rest, format!("{what} by roots of other types")));
     causes
 }
 
@@ -179,6 +210,13 @@ impl fmt::Display for Report {
             ("    in dead cycles", self.garbage_bytes),
             ("  nursery", stats.nursery_bytes),
             ("  free", stats.free_bytes),
+            (
+                "host memory",
+                stats.host_data_bytes + stats.pinned_host_bytes + stats.pageable_host_bytes,
+            ),
+            ("  arrays' data", stats.host_data_bytes),
+            ("  spills", stats.spilled_bytes),
+            ("  in dead cycles", self.garbage_host_bytes),
             ("on the host only", self.off_device_bytes),
             ("evicted in all", stats.evicted_bytes),
         ] {

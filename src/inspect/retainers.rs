@@ -46,7 +46,7 @@ pub struct Why {
     pub unread_heaps: usize,
 }
 
-/// An object with a handle outside its heap, and the device memory that only it keeps alive.
+/// An object with a handle outside its heap, and the memory that only it keeps alive.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -60,6 +60,8 @@ pub struct Root {
     pub arrays: usize,
     /// The path to the largest of them, as in [`Why::path`].
     pub path: String,
+    /// The host memory of the arrays that only it reaches: their original data, and their spills.
+    pub retained_host_bytes: usize,
 }
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ pub(super) struct Survey {
     pub(super) roots: Vec<Root>,
     pub(super) garbage_bytes: usize,
     pub(super) garbage_arrays: usize,
+    pub(super) garbage_host_bytes: usize,
     pub(super) unread_heaps: usize,
 }
 
@@ -138,7 +141,7 @@ impl fmt::Display for Why {
     }
 }
 
-/// Shares the resident arrays out among the roots and the garbage. It takes each array's lock.
+/// Shares the arrays out among the roots and the garbage. It takes each array's lock.
 pub(super) fn survey(rt: &Runtime) -> Survey {
     let (objects, mut survey) = (Objects::of(rt), Survey::default());
     survey.unread_heaps = objects.unread_heaps;
@@ -146,19 +149,21 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
     if holdings.is_empty() || rt.memory().driver().forked() {
         return survey;
     }
-    let mut retained = FxHashMap::<usize, Vec<(usize, Place)>>::default();
+    let mut retained = FxHashMap::<usize, Vec<(usize, usize, Place)>>::default();
     for header in rt.memory().table.iter() {
         let Some(held) = holdings.get(&id(Arc::as_ptr(&header))) else { continue };
         let state = header.lock();
-        let Some(bytes) = state.block().map(|block| block.len) else { continue };
+        let (bytes, host_bytes) = (state.block().map_or(0, |block| block.len), state.host_bytes());
         match (held.owner, held.nearest) {
+            _ if bytes + host_bytes == 0 => {}
             _ if held.handles < header.handles() || state.is_pinned() => {}
             (Owner::Root(root), Some(place)) => {
-                retained.entry(root).or_default().push((bytes, place))
+                retained.entry(root).or_default().push((bytes, host_bytes, place))
             }
             (Owner::Nobody, _) if state.borrows.is_empty() => {
                 survey.garbage_bytes += bytes;
-                survey.garbage_arrays += 1;
+                survey.garbage_arrays += usize::from(bytes > 0);
+                survey.garbage_host_bytes += host_bytes;
             }
             _ => {}
         }
@@ -167,11 +172,12 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
         Some(Root {
             type_name: strip_modules(objects.nodes[root].type_name),
             retained_bytes: arrays.iter().map(|array| array.0).sum(),
-            arrays: arrays.len(),
-            path: objects.path(arrays.iter().max_by_key(|array| array.0)?.1),
+            retained_host_bytes: arrays.iter().map(|array| array.1).sum(),
+            arrays: arrays.iter().filter(|array| array.0 > 0).count(),
+            path: objects.path(arrays.iter().max_by_key(|array| (array.0, array.1))?.2),
         })
     }));
-    survey.roots.sort_by_key(|root| Reverse(root.retained_bytes));
+    survey.roots.sort_by_key(|root| Reverse((root.retained_bytes, root.retained_host_bytes)));
     survey
 }
 

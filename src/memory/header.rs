@@ -56,7 +56,10 @@ impl ArrayHeader {
             handles: AtomicUsize::new(0),
             recency: AtomicU64::new(0),
             source: AtomicPtr::default(),
-            state: Mutex::new(Rank::Array, ArrayState::new(generation, memory.own_streams.moves)),
+            state: Mutex::new(
+                Rank::Array,
+                ArrayState::new(generation, memory.own_streams.moves, memory.guarded.lists_all()),
+            ),
         })
     }
 

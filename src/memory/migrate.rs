@@ -52,7 +52,12 @@ impl ArrayHeader {
             memory.give_up(fenced, None);
             return Err(error);
         }
+        let overdrawn =
+            matches!(&backing, Backing::Spill(spill) if memory.spills.is_overdrawn(spill));
         state.residency = Residency::Device(fenced.block, Contents::Clean(backing));
+        if overdrawn {
+            state.residency.drop_backing(memory);
+        }
         state.usage.writes = fenced.fences;
         Ok(state)
     }
@@ -94,14 +99,19 @@ fn upload(
 
 impl ArrayState {
     /// Gives up the block of an array with no borrows, after spilling its contents if it is dirty.
-    pub(crate) fn evict(&mut self, memory: &DeviceState) -> Result<Option<Fenced>> {
+    /// The spill may go `overdraft` bytes past the limit.
+    pub(crate) fn evict(
+        &mut self,
+        overdraft: usize,
+        memory: &DeviceState,
+    ) -> Result<Option<Fenced>> {
         let Residency::Device(block, contents) = &mut self.residency else { return Ok(None) };
         if !self.borrows.is_empty() {
             return Ok(None);
         }
         let (order, down, len) = (&memory.order, memory.own_streams.down, block.len);
         if let Contents::Dirty = contents {
-            let mut spill = memory.spills.reserve(len, order)?;
+            let mut spill = memory.spills.reserve(len, overdraft, order)?;
             // SAFETY: the stream is behind the writes to the block, which is stamped below.
             let saved = order.wait_all(down, &self.usage.writes).and_then(|()| unsafe {
                 memory.spills.copy(Direction::Down, &mut spill, block.address, down, order)
@@ -109,7 +119,7 @@ impl ArrayState {
             self.usage.read(order.stamp(down), saved.is_ok());
             order.stamp_eagerly(down);
             *contents = Contents::Clean(Backing::Spill(Box::new(spill)));
-            saved.inspect_err(|_| self.residency.drop_backing(&memory.spills))?;
+            saved.inspect_err(|_| self.residency.drop_backing(memory))?;
         }
         event!(DEBUG, "evict", bytes = len);
         memory.traffic.evicted.fetch_add(len as u64, Relaxed);

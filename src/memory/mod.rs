@@ -6,8 +6,10 @@
 mod admission;
 mod borrows;
 mod describe;
+mod guarded;
 mod header;
 mod host_buffer;
+mod host_data;
 mod migrate;
 mod pool;
 mod request;
@@ -21,11 +23,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
-pub(crate) use self::borrows::{BorrowRecord, Holder, RecordIndex};
+pub(crate) use self::borrows::{BorrowRecord, Group, Holder, RecordIndex};
+use self::guarded::GuardedArrays;
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
 pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
+use self::host_data::HostDataBytes;
 pub(crate) use self::pool::Pool;
-pub(crate) use self::request::{BlockAllocator, Request, WaitState};
+pub(crate) use self::request::{BlockAllocator, Effort, Request, WaitState};
 pub(crate) use self::residency::{Backing, Contents, Residency};
 pub(crate) use self::state::{ArrayState, FastPathState};
 use crate::backend::Driver;
@@ -76,6 +80,7 @@ pub(crate) struct DeviceState {
     pub(crate) staging: HostPool,
     pub(crate) spills: Spills,
     pub(crate) admission: AdmissionQueue,
+    pub(crate) guarded: GuardedArrays,
     pub(crate) traffic: Traffic,
     pub(crate) timeline: Option<Box<TimelineRecorder>>,
     log: Option<Box<AllocationLog>>,
@@ -91,6 +96,7 @@ pub(crate) struct Traffic {
     pub(crate) moved: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) loaded: AtomicU64,
+    pub(crate) host_data: HostDataBytes,
     pub(crate) young_collections: AtomicU64,
     pub(crate) full_collections: AtomicU64,
     /// The uploads that are being queued now. Only a hint, so loom need not see it.
@@ -126,6 +132,7 @@ impl DeviceState {
             staging: HostPool::new(usize::MAX),
             spills: Spills::new(spill_limit),
             admission: AdmissionQueue::new(),
+            guarded: GuardedArrays::new(),
             traffic: Traffic::default(),
             timeline: timeline.then(|| Box::new(TimelineRecorder::new())),
             log: log.map(Box::new),

@@ -15,7 +15,7 @@ use super::request::Request;
 use super::{DeadBlock, DeviceState};
 use crate::log::event;
 use crate::order::{Fences, Poller, Stamp, StreamId};
-use crate::space::{ArrayIndex, Fenced, Pages, SpanId};
+use crate::space::{ArrayIndex, Block, Fenced, Pages, SpanId};
 use crate::tuning::{MOST_BUSY_STREAMS, MOST_PENDING, MOST_PREFETCHED, MOST_SPARES_IN_THE_POOL};
 
 /// The arrays that have been given blocks since eviction last looked. It notes only `credit` of
@@ -87,11 +87,15 @@ impl Pool {
 
     /// Gives a block from a nursery to another owner.
     pub(crate) fn reassign(&mut self, dead: DeadBlock, owner: ArrayIndex) -> Option<Fenced> {
-        self.newly_resident.add(owner);
         let fenced = self.strip(dead)?;
         event!(TRACE, "malloc/nursery", bytes = fenced.block.len);
-        self.pages.space.set_owner(&fenced.block, owner);
+        self.set_owner(&fenced.block, owner);
         Some(fenced)
+    }
+
+    pub(crate) fn set_owner(&mut self, block: &Block, owner: ArrayIndex) {
+        self.newly_resident.add(owner);
+        self.pages.space.set_owner(block, owner);
     }
 
     /// Takes a spare header, and moves more into the stream's nursery for its next allocations.

@@ -13,6 +13,19 @@ pub(crate) trait BlockAllocator: Send + Sync {
     /// Finds a block that the stream's nursery did not have. It may run collections, so the caller
     /// holds no lock.
     fn obtain(&self, request: &mut Request) -> Result<Fenced>;
+
+    /// Whether eviction is on.
+    fn may_evict(&self) -> bool;
+}
+
+/// How hard the ladder tries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// It gives up early, since the caller holds other guards that it can release.
+    Brief,
+    /// It does all but wait for other threads, who could be waiting for the caller's other guards.
+    WithoutWaiting,
+    Full,
 }
 
 pub(crate) struct Request<'a, 'm> {
@@ -23,8 +36,9 @@ pub(crate) struct Request<'a, 'm> {
     /// A guard will hold the block, so other threads will not be able to evict it.
     pub(crate) for_guard: bool,
     pub(crate) wait: &'a mut WaitState<'m>,
-    /// Ends the guards that the same call has taken so far, so that it does not wait holding them.
-    pub(crate) release_guards: &'a mut dyn FnMut(),
+    pub(crate) effort: Effort,
+    /// The bytes of the spills that the block is to be loaded from.
+    pub(crate) returning: usize,
 }
 
 /// How long one public call has waited, and its place in the queue.

@@ -4,8 +4,9 @@
 
 use std::mem;
 
+use super::DeviceState;
 use crate::space::Block;
-use crate::spill::{Spill, Spills};
+use crate::spill::Spill;
 
 /// Where an array's contents are.
 pub(crate) enum Residency {
@@ -41,14 +42,6 @@ pub(crate) enum Backing {
     /// The data that the array was made from.
     Original(Box<dyn AsRef<[u8]> + Send>),
     Spill(Box<Spill>),
-}
-
-impl Backing {
-    pub(super) fn release(self, spills: &Spills) {
-        if let Self::Spill(spill) = self {
-            spills.release(*spill);
-        }
-    }
 }
 
 impl Contents {
@@ -119,15 +112,22 @@ impl Residency {
     }
 
     /// Makes the block the only copy, if there are two.
-    pub(crate) fn drop_backing(&mut self, spills: &Spills) {
+    pub(crate) fn drop_backing(&mut self, memory: &DeviceState) {
         if self.block().is_some() && self.backing().is_some() {
-            self.forget(Contents::Dirty, Self::Blank, spills);
+            self.forget(Contents::Dirty, Self::Blank, memory);
+        }
+    }
+
+    /// Releases a spill that the block has a copy of.
+    pub(crate) fn drop_clean_spill(&mut self, memory: &DeviceState) {
+        if let Self::Device(_, Contents::Clean(Backing::Spill(_))) = self {
+            self.drop_backing(memory);
         }
     }
 
     /// Releases any backing. An array with a block gets the contents `resident`, and one without
     /// becomes `absent`.
-    pub(super) fn forget(&mut self, resident: Contents, absent: Self, spills: &Spills) {
+    pub(super) fn forget(&mut self, resident: Contents, absent: Self, memory: &DeviceState) {
         let backing = match self {
             Self::Device(_, contents) => mem::replace(contents, resident).into_backing(),
             _ => match mem::replace(self, absent) {
@@ -135,13 +135,13 @@ impl Residency {
                 _ => None,
             },
         };
-        backing.into_iter().for_each(|backing| backing.release(spills));
+        backing.into_iter().for_each(|backing| backing.release(memory));
     }
 
     /// Carries out `unsafe_free` or, without `keep_original`, `discard`. The block stays for now.
-    pub(super) fn free(&mut self, keep_original: bool, spills: &Spills) {
+    pub(super) fn free(&mut self, keep_original: bool, memory: &DeviceState) {
         if !(keep_original && matches!(self.backing(), Some(Backing::Original(_)))) {
-            self.forget(Contents::Freed, Self::Freed, spills);
+            self.forget(Contents::Freed, Self::Freed, memory);
         } else if let Self::Device(_, contents) = self {
             *contents = match mem::replace(contents, Contents::Blank) {
                 Contents::Clean(original) => Contents::Unwanted(original),

@@ -5,14 +5,15 @@
 //! only under the lock and with no borrow; a borrow begins only under the lock and with a block.
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::DeviceState;
-use super::borrows::{BorrowRecord, Borrows, Holder, RecordIndex};
-use super::residency::{Contents, Residency};
+use super::borrows::{BorrowRecord, Borrows, RecordIndex};
+use super::residency::{Backing, Contents, Residency};
 use super::usage::Usage;
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Block, Fenced};
+use crate::sync::Mutex;
 
 /// The fields that allocating and dropping touch come first, to share few cache lines.
 #[repr(C)]
@@ -20,6 +21,8 @@ pub(crate) struct ArrayState {
     /// The stream that used it last, whose nursery gets the block.
     pub(crate) home: StreamId,
     pub(crate) fast_path: FastPathState,
+    /// The next capture will check it for open guards: see [`GuardedArrays`].
+    pub(crate) listed_as_guarded: bool,
     /// The length of its block, whether or not it has one now.
     pub(crate) capacity: usize,
     pub(crate) residency: Residency,
@@ -36,6 +39,8 @@ pub(crate) struct Extras {
     pub(crate) label: Option<Box<str>>,
     /// Each weak handle has a clone, so that they can be counted.
     pub(crate) watchers: Arc<()>,
+    /// Where to report that a capture could reuse its block.
+    pub(crate) dead_temporaries: Weak<Mutex<Vec<ArrayIndex>>>,
 }
 
 /// Caches the fast path's checks, since instruction count dominates there.
@@ -52,10 +57,11 @@ impl FastPathState {
 }
 
 impl ArrayState {
-    pub(super) fn new(generation: u64, home: StreamId) -> Self {
+    pub(super) fn new(generation: u64, home: StreamId, listed_as_guarded: bool) -> Self {
         Self {
             home,
             fast_path: FastPathState::UNCHECKED,
+            listed_as_guarded,
             capacity: 0,
             residency: Residency::Blank,
             usage: Usage::default(),
@@ -70,16 +76,36 @@ impl ArrayState {
         self.residency.block()
     }
 
+    /// The bytes that loading it would bring back from a spill.
+    pub(crate) fn spilled_bytes(&self) -> usize {
+        if matches!(self.residency, Residency::Elsewhere(Backing::Spill(_))) {
+            self.capacity
+        } else {
+            0
+        }
+    }
+
+    /// The host memory that its backing takes.
+    pub(crate) fn host_bytes(&self) -> usize {
+        match self.residency.backing() {
+            Some(Backing::Original(data)) => (**data).as_ref().len(),
+            Some(Backing::Spill(_)) => self.capacity,
+            None => 0,
+        }
+    }
+
     /// Whether the array has no borrow, and is [ready](FastPathState) for the stream.
     #[inline(always)]
-    pub(crate) fn is_idle_and_ready(&mut self, stream: StreamId) -> bool {
+    pub(crate) fn is_idle_and_ready(&mut self, stream: StreamId, for_guard: bool) -> bool {
         use Contents::{Blank, Clean, Dirty};
         if !self.borrows.is_empty() || FastPathState(stream) == FastPathState::UNCHECKED {
             return false;
         }
         if self.fast_path != FastPathState(stream) {
             let wanted = matches!(self.residency, Residency::Device(_, Blank | Dirty | Clean(_)));
-            if !(wanted && self.usage.is_ordered_for(stream)) {
+            if !(wanted && self.usage.is_ordered_for(stream))
+                || for_guard && !self.listed_as_guarded
+            {
                 return false;
             }
             (self.fast_path, self.home) = (FastPathState(stream), stream);
@@ -97,7 +123,7 @@ impl ArrayState {
 
     /// Whether a pin or a graph holds it.
     pub(crate) fn is_pinned(&self) -> bool {
-        self.borrows.iter().any(|record| !matches!(record.holder, Holder::Guard(_)))
+        self.borrows.has_pin_or_graph()
     }
 
     /// Takes a block without filling it. The first work on the array will follow the block's
@@ -110,7 +136,7 @@ impl ArrayState {
     }
 
     #[inline(always)]
-    pub(super) fn take_block(&mut self) -> Option<Fenced> {
+    pub(crate) fn take_block(&mut self) -> Option<Fenced> {
         let block = self.residency.take_block()?;
         self.usage.collapse();
         Some(Fenced { block, fences: mem::take(&mut self.usage.writes) })
@@ -118,7 +144,7 @@ impl ArrayState {
 
     /// Carries out `unsafe_free` or, without `keep_original`, `discard`.
     pub(crate) fn free(&mut self, keep_original: bool, owner: ArrayIndex, memory: &DeviceState) {
-        self.residency.free(keep_original, &memory.spills);
+        self.residency.free(keep_original, memory);
         if self.block().is_none() {
             memory.with_log(|log, driver| log.freed(owner, driver));
         }
@@ -128,6 +154,9 @@ impl ArrayState {
     /// Gives up a block that only borrows were keeping, if none is left.
     pub(crate) fn release_unneeded_block(&mut self, owner: ArrayIndex, memory: &DeviceState) {
         match &self.residency {
+            freed if !self.borrows.is_empty() && freed.is_freed() => {
+                return self.offer_to_capture(owner);
+            }
             _ if !self.borrows.is_empty() => return,
             Residency::Device(_, Contents::Unloaded(_)) => {}
             Residency::Device(_, Contents::Unwanted(_) | Contents::Freed) => {
@@ -140,10 +169,17 @@ impl ArrayState {
         }
     }
 
+    /// Tells the capture that holds it, if there is one, that the program is done with the array.
+    pub(crate) fn offer_to_capture(&self, owner: ArrayIndex) {
+        if let Some(dead) = self.extras.as_ref().and_then(|it| it.dead_temporaries.upgrade()) {
+            dead.lock().push(owner);
+        }
+    }
+
     /// Makes a dead array's state that of a new array, which keeps the block.
     pub(super) fn reset(&mut self, memory: &DeviceState) {
         self.usage.collapse();
-        self.residency.forget(Contents::Blank, Residency::Blank, &memory.spills);
+        self.residency.forget(Contents::Blank, Residency::Blank, memory);
         self.extras = None;
         self.generation += 1;
     }

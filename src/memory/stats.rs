@@ -14,7 +14,7 @@ impl DeviceState {
         let mut pool = self.pool();
         let nurseries = self.nurseries.totals();
         let live_bytes = pool.live_bytes(self, nurseries.bytes);
-        let pages = &pool.pages;
+        let (pages, host) = (&pool.pages, self.host_usage());
         let nursery_bytes = nurseries.bytes.min(pages.reserved() - live_bytes);
         Stats {
             live_bytes,
@@ -25,13 +25,10 @@ impl DeviceState {
             budget_bytes: pages.limits.budget,
             resource_bytes: pages.charges.now(),
             page_bytes: pages.limits.page,
-            spilled_bytes: self.spills.tiers().map(|tier| tier.used_bytes()).sum(),
-            pinned_host_bytes: self
-                .spills
-                .tiers()
-                .map(|tier| tier.page_locked_bytes())
-                .sum::<usize>()
-                + self.staging.reserved(),
+            spilled_bytes: self.spills.host_usage().used,
+            pinned_host_bytes: host.page_locked,
+            pageable_host_bytes: host.pageable,
+            host_data_bytes: self.traffic.host_data.now.load(Relaxed),
             moved_bytes: self.traffic.moved.load(Relaxed) as usize,
             evicted_bytes: self.traffic.evicted.load(Relaxed) as usize,
             loaded_bytes: self.traffic.loaded.load(Relaxed) as usize,

@@ -4,13 +4,17 @@ use std::time::Instant;
 
 use super::Ladder;
 use super::ladder::{Attempt, Demand, Remedy};
-use crate::error::Result;
-use crate::memory::{BlockAllocator, Request};
+use crate::error::{Error, Result};
+use crate::memory::{BlockAllocator, Effort, Request};
 use crate::shim::sleep;
 use crate::space::Fenced;
 use crate::tuning::{LONGEST_NAP, SHORTEST_NAP};
 
 impl BlockAllocator for Ladder {
+    fn may_evict(&self) -> bool {
+        self.settings.evict
+    }
+
     fn obtain(&self, request: &mut Request) -> Result<Fenced> {
         let busy_bytes = match self.take_free_space(request)? {
             Ok(found) => return Ok(found),
@@ -19,7 +23,11 @@ impl BlockAllocator for Ladder {
         let mut attempt = Attempt::new(request.len);
         let found =
             self.walk(&mut BlockDemand { ladder: self, request, busy_bytes }, &mut attempt)?;
-        found.ok_or_else(|| self.out_of_memory(attempt))
+        found.ok_or_else(|| match request.effort {
+            // Nobody sees this error, so it is not worth a visit to every array.
+            Effort::Brief => Error::OutOfMemory(Box::new(attempt.report)),
+            _ => self.out_of_memory(attempt),
+        })
     }
 }
 
@@ -35,13 +43,20 @@ impl Demand for BlockDemand<'_, '_, '_> {
 
     /// Resources take little memory and can be slow to make, so they go only as a last resort.
     fn can_use(&self, remedy: Remedy) -> bool {
-        !matches!(remedy, Remedy::DeadResources | Remedy::CachedResource | Remedy::DoublingEviction)
+        let last = match self.request.effort {
+            Effort::Brief => Remedy::PostponedCollection,
+            Effort::WithoutWaiting => Remedy::OtherRuntimes,
+            Effort::Full => Remedy::OtherThreads,
+        };
+        let skipped = [Remedy::DeadResources, Remedy::CachedResource, Remedy::DoublingEviction];
+        remedy <= last && !skipped.contains(&remedy)
     }
 
     fn try_after(&mut self, remedy: Remedy, attempt: &mut Attempt) -> Result<Option<Fenced>> {
         let Self { ladder, ref mut request, busy_bytes } = *self;
         match remedy {
             Remedy::PacedCollection => Ok(ladder.reuse(request)),
+            Remedy::OtherNurseries => ladder.reuse_or_grow(request),
             Remedy::SpareMemory => ladder.grow_or_take_busy(request, busy_bytes),
             _ if remedy >= Remedy::CompactOrEvict => ladder.compact_or_evict(request, attempt),
             _ if attempt.collection_helped => ladder.reuse_or_grow(request),
@@ -64,7 +79,6 @@ impl Demand for BlockDemand<'_, '_, '_> {
             return false;
         }
         if for_guards {
-            (request.release_guards)();
             ladder.memory.admission.note_wait();
             wait.queue();
         }

@@ -8,7 +8,7 @@ use crate::space::{Occupant, Pages};
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum BlockUse {
+enum BlockUse {
     GuardedHere,
     GuardedElsewhere,
     Pinned,
@@ -17,10 +17,10 @@ pub(super) enum BlockUse {
     InFlux,
 }
 
-pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
+fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
     let classify = |header: &Arc<ArrayHeader>, state: &mut ArrayState| {
         let held_by = |holder| state.borrows.iter().any(|record| record.holder == holder);
-        if held_by(Holder::Pin) || held_by(Holder::Graph) {
+        if state.is_pinned() {
             BlockUse::Pinned
         } else if held_by(Holder::Guard(thread::id())) {
             BlockUse::GuardedHere
@@ -33,6 +33,12 @@ pub(super) fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
         }
     };
     memory.with_header(occupant, classify).unwrap_or(BlockUse::InFlux)
+}
+
+/// As [`use_of`] giving [`BlockUse::Idle`], in a time that does not grow with the array's guards.
+pub(super) fn is_idle(memory: &DeviceState, occupant: &Occupant) -> bool {
+    memory.with_header(occupant, |header, state| state.borrows.is_empty() && header.handles() > 0)
+        == Some(true)
 }
 
 /// The bytes of each use.

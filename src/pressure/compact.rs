@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use super::Ladder;
-use super::census::{BlockUse, use_of};
+use super::census::is_idle;
 use crate::error::{OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::Pool;
@@ -30,20 +30,28 @@ impl Ladder {
         if let Some(span) = pool.pages.space.fits(len).next() {
             return Ok(Some(span));
         }
-        // A slide stops if another thread guards one of its arrays meanwhile.
-        if let Some(window) = self.cheapest_window(pool, len, cheap_only) {
-            let moved = self.slide(pool, &window)?;
-            event!(DEBUG, "compact", bytes = moved, blocks = window.len());
-            report.moved += moved;
-            if let Some(span) = pool.pages.space.fits(len).next() {
-                return Ok(Some(span));
-            }
-        }
-        if cheap_only {
-            return Ok(None);
+        let slid = self.slide_to_fit(pool, len, cheap_only, report)?;
+        if slid.is_some() || cheap_only {
+            return Ok(slid);
         }
         let span = pool.pages.remap(len, order)?;
         Ok(span.inspect(|_| event!(DEBUG, "compact/remap", bytes = len)))
+    }
+
+    /// Makes a free span of `len` by sliding alone.
+    pub(super) fn slide_to_fit(
+        &self,
+        pool: &mut Pool,
+        len: usize,
+        cheap_only: bool,
+        report: &mut OutOfMemory,
+    ) -> Result<Option<SpanId>> {
+        let Some(window) = self.cheapest_window(pool, len, cheap_only) else { return Ok(None) };
+        let moved = self.slide(pool, &window)?;
+        event!(DEBUG, "compact", bytes = moved, blocks = window.len());
+        report.moved += moved;
+        // A slide stops short if another thread guards one of its arrays meanwhile.
+        Ok(pool.pages.space.fits(len).next())
     }
 
     /// The blocks of the window that moves the fewest bytes, in address order.
@@ -60,10 +68,7 @@ impl Ladder {
         let free = space.free_spans();
         let movable_after = |position: usize| {
             let blocks = space.occupants_after(free[position].0)?;
-            blocks
-                .iter()
-                .all(|block| use_of(&self.memory, block) == BlockUse::Idle)
-                .then_some(blocks)
+            blocks.iter().all(|block| is_idle(&self.memory, block)).then_some(blocks)
         };
         let ample = len.saturating_mul(free.len() / SPANS_PER_REQUEST).min(space.free_bytes() / 2);
         let mut between: Vec<Option<Vec<Occupant>>> = vec![None; free.len()];
@@ -134,7 +139,7 @@ impl Ladder {
         }
         let blocks: Vec<_> = pool.pages.space.occupants().collect();
         let (mut cursor, mut moved) = (Cursor::Region(0), 0);
-        for block in blocks.iter().filter(|block| use_of(&self.memory, block) == BlockUse::Idle) {
+        for block in blocks.iter().filter(|block| is_idle(&self.memory, block)) {
             while let Some(gap) = pool.pages.space.gap(cursor) {
                 let adjacent = gap.until == Some(block.span);
                 let reachable = gap.len > 0 && (adjacent || gap.len >= block.len);

@@ -1,4 +1,4 @@
-//! A thread that purges the nursery while the runtime allocates nothing.
+//! A thread that gives back dead blocks and unused host memory while the runtime allocates nothing.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -16,14 +16,17 @@ impl IdleTrim {
         let (stop, stopped) = mpsc::channel();
         let memory = Arc::clone(memory);
         let watch = move || {
-            let allocations = || memory.nurseries.totals().hits + memory.pool().taken;
+            let allocations = || {
+                let taken = memory.pool().taken;
+                taken + memory.nurseries.totals().hits + memory.host_usage().takes
+            };
             let mut last = allocations();
             while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
                 && memory.driver().check().is_ok()
             {
                 let now = allocations();
                 if std::mem::replace(&mut last, now) == now {
-                    memory.driver().in_cleanup(purge(&memory));
+                    memory.driver().in_cleanup(purge(&memory).and_then(|_| memory.trim_host()));
                 }
             }
         };
@@ -37,7 +40,10 @@ impl Drop for IdleTrim {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             drop(stop);
-            _ = thread.join();
+            // A purge can drop a stream's owner, which may hold the runtime's last handle.
+            if thread.thread().id() != thread::current().id() {
+                _ = thread.join();
+            }
         }
     }
 }

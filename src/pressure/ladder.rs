@@ -19,6 +19,8 @@ pub(super) enum Remedy {
     PacedCollection,
     /// Uses what nobody needs: maps new pages for a block, or gives dead blocks back for a library.
     SpareMemory,
+    /// Has the process's other runtimes on the device give back their dead blocks.
+    OtherNurseries,
     /// Waits for the work of dead resources, and destroys them.
     DeadResources,
     YoungCollection,
@@ -27,20 +29,23 @@ pub(super) enum Remedy {
     FullCollection,
     /// Moves idle arrays together and, if that is not enough, evicts some.
     CompactOrEvict,
-    /// The full collection, if it was postponed because the last one found nothing.
+    /// The full collection, if it was postponed because the last ones found nothing.
     PostponedCollection,
     /// Destroys every resource that nobody is using, since one may hold a charge, an array or a
     /// pin.
     UnusedResources,
     /// Evicts twice as much each time, for a caller that cannot say how much it needs.
     DoublingEviction,
+    /// Has those runtimes collect, compact and evict, as they would for a library.
+    OtherRuntimes,
     /// Waits for other threads to end their guards or to collect.
     OtherThreads,
 }
 
-const LADDER: [Remedy; 11] = [
+const LADDER: [Remedy; 13] = [
     Remedy::PacedCollection,
     Remedy::SpareMemory,
+    Remedy::OtherNurseries,
     Remedy::DeadResources,
     Remedy::YoungCollection,
     Remedy::CachedResource,
@@ -49,13 +54,20 @@ const LADDER: [Remedy; 11] = [
     Remedy::PostponedCollection,
     Remedy::UnusedResources,
     Remedy::DoublingEviction,
+    Remedy::OtherRuntimes,
     Remedy::OtherThreads,
 ];
 
 impl Remedy {
     /// Whether it is applied again and again, for as long as it does something.
     fn repeats(self) -> bool {
-        matches!(self, Self::CachedResource | Self::DoublingEviction | Self::OtherThreads)
+        matches!(
+            self,
+            Self::CachedResource
+                | Self::DoublingEviction
+                | Self::OtherRuntimes
+                | Self::OtherThreads
+        )
     }
 }
 
@@ -87,6 +99,7 @@ pub(super) trait Demand {
 }
 
 /// What one walk has tried so far.
+#[derive(Default)]
 pub(super) struct Attempt {
     pub(super) report: OutOfMemory,
     /// The other threads that were asked for a full collection, once there has been one.
@@ -97,18 +110,15 @@ pub(super) struct Attempt {
     pub(super) in_flux: bool,
     /// How long that census waited for uploads, which does not count against the patience.
     pub(super) waited_for_uploads: Duration,
+    /// Its collections are postponed, since the last ones found nothing.
+    backs_off: bool,
+    rounds_of_others: u32,
 }
 
 impl Attempt {
     pub(super) fn new(requested: usize) -> Self {
         let report = OutOfMemory { requested, ..OutOfMemory::default() };
-        Self {
-            report,
-            asked: None,
-            collection_helped: false,
-            in_flux: false,
-            waited_for_uploads: Duration::ZERO,
-        }
+        Self { report, ..Self::default() }
     }
 
     /// The names of the threads that were asked to collect, and have not.
@@ -146,14 +156,23 @@ impl Ladder {
         demand: &mut impl Demand,
         attempt: &mut Attempt,
     ) -> Result<bool> {
+        let can_postpone = demand.can_use(Remedy::PostponedCollection);
         Ok(match remedy {
             Remedy::PacedCollection => self.collect_if_due(attempt),
             Remedy::SpareMemory | Remedy::CompactOrEvict => true,
+            Remedy::OtherNurseries => self.purge_others(attempt.report.requested)?,
+            Remedy::OtherRuntimes => {
+                attempt.rounds_of_others += 1;
+                self.reclaim_from_others(attempt.report.requested, attempt.rounds_of_others - 1)?
+            }
             Remedy::DeadResources => self.resources.finish_dead(),
-            Remedy::YoungCollection => self.collect_under_pressure(Depth::Young, attempt),
+            Remedy::YoungCollection => {
+                attempt.backs_off = can_postpone && self.backs_off(attempt.report.requested);
+                !attempt.backs_off && self.collect_under_pressure(Depth::Young, attempt)
+            }
             Remedy::CachedResource => demand.drop_cached(),
             Remedy::FullCollection
-                if demand.can_use(Remedy::PostponedCollection) && self.too_soon_for_full() =>
+                if attempt.backs_off || can_postpone && self.too_soon_for_full() =>
             {
                 false
             }
@@ -171,6 +190,7 @@ impl Ladder {
 
     pub(super) fn out_of_memory(&self, Attempt { mut report, .. }: Attempt) -> Error {
         report.largest = self.memory.largest_arrays(LARGEST_IN_AN_ERROR, |_| ());
+        report.eviction_is_on = self.settings.evict;
         report.foreign = self.memory.foreign_bytes();
         Error::OutOfMemory(Box::new(report))
     }

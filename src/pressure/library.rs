@@ -22,20 +22,26 @@ impl Ladder {
                 last = None;
                 is_final(last.insert(call()))
             };
-            let mut demand =
-                LibraryDemand { ladder: self, call_again, next_eviction: FIRST_LIBRARY_EVICTION };
-            let driver = self.memory.driver();
-            let walk = |()| self.walk(&mut demand, &mut Attempt::new(usize::MAX));
-            driver.in_cleanup(driver.check().and_then(walk));
+            self.give_back_until(call_again, true);
         }
         last.unwrap_or_else(call)
+    }
+
+    /// Gives ever more memory back to the driver, until there is `enough` or nothing is left.
+    pub(super) fn give_back_until(&self, enough: &mut dyn FnMut() -> bool, asks_others: bool) {
+        let next_eviction = FIRST_LIBRARY_EVICTION;
+        let mut demand = LibraryDemand { ladder: self, enough, asks_others, next_eviction };
+        let driver = self.memory.driver();
+        let walk = |()| self.walk(&mut demand, &mut Attempt::new(usize::MAX));
+        driver.in_cleanup(driver.check().and_then(walk));
     }
 }
 
 struct LibraryDemand<'d> {
     ladder: &'d Ladder,
-    /// Returns whether the result is anything but exhaustion.
-    call_again: &'d mut dyn FnMut() -> bool,
+    enough: &'d mut dyn FnMut() -> bool,
+    /// False when another runtime is the one that asks, so that the two do not ask each other.
+    asks_others: bool,
     next_eviction: usize,
 }
 
@@ -43,13 +49,12 @@ impl Demand for LibraryDemand<'_> {
     type Granted = ();
 
     fn can_use(&self, remedy: Remedy) -> bool {
-        use Remedy::{
-            DoublingEviction, FullCollection, SpareMemory, UnusedResources, YoungCollection,
-        };
-        matches!(
-            remedy,
-            SpareMemory | YoungCollection | FullCollection | UnusedResources | DoublingEviction
-        )
+        match remedy {
+            Remedy::SpareMemory | Remedy::YoungCollection | Remedy::FullCollection => true,
+            Remedy::UnusedResources | Remedy::DoublingEviction => true,
+            Remedy::OtherNurseries | Remedy::OtherRuntimes => self.asks_others,
+            _ => false,
+        }
     }
 
     /// It tries even after a collection that freed no array, since that may have freed memory which
@@ -71,7 +76,7 @@ impl Demand for LibraryDemand<'_> {
             }
             pool.pages.trim(usize::MAX, &memory.order)?;
         }
-        Ok((self.call_again)().then_some(()))
+        Ok((self.enough)().then_some(()))
     }
 
     fn evict_more(&mut self, attempt: &mut Attempt) -> Result<bool> {

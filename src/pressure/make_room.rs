@@ -6,9 +6,9 @@ use super::evict::Eviction;
 use super::ladder::Attempt;
 use super::reuse::take_span;
 use crate::error::Result;
-use crate::memory::{Pool, Request};
+use crate::memory::{Effort, Pool, Request};
 use crate::space::Fenced;
-use crate::tuning::{CHEAP_ROUNDS, LARGE_REQUEST_SHARE};
+use crate::tuning::{CHEAP_ROUNDS, LARGE_REQUEST_SHARE, SPANS_PER_REQUEST};
 
 impl Ladder {
     /// Makes room and takes it under one lock, with the nurseries bypassed, so that no other thread
@@ -27,7 +27,7 @@ impl Ladder {
         let mut cheap_rounds = if may_evict && evicting { CHEAP_ROUNDS } else { 0 };
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
-        let (mut eviction, mut packed) = (Eviction::default(), false);
+        let (mut eviction, mut packed) = (Eviction::new(request.returning), false);
         attempt.report.held_too_much = false;
         attempt.report.eviction_stopped = (!self.settings.evict).then(|| "eviction is off".into());
         loop {
@@ -52,6 +52,11 @@ impl Ladder {
                     return self.explain(&census, &pool, attempt).map(|()| None);
                 }
             }
+            // There are enough free bytes, so the caller's other guards may be what keeps them
+            // apart.
+            if request.effort == Effort::Brief && available >= request.len && !cheap_only {
+                return Ok(None);
+            }
             let sizes = (request.len, available);
             if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut attempt.report)? {
                 continue;
@@ -68,6 +73,45 @@ impl Ladder {
         self.explain(&Census::take(memory, &pool.pages), &pool, attempt).map(|()| None)
     }
 
+    /// Brings reserved memory down to `allowed` by gathering one free span and unmapping it. Unlike
+    /// [`shrink`](Self::shrink) this does not visit every block, so it is tried first among many.
+    pub(super) fn free_a_few_pages(
+        &self,
+        pool: &mut Pool,
+        allowed: usize,
+        attempt: &mut Attempt,
+    ) -> Result<bool> {
+        let (order, limits) = (&self.memory.order, pool.pages.limits);
+        let is_worthwhile = |pool: &Pool, excess: usize| {
+            limits.virtual_memory
+                && pool.pages.space.span_count() > SPANS_PER_REQUEST
+                && excess + limits.page < pool.pages.reserved() / LARGE_REQUEST_SHARE
+        };
+        let mut eviction = Eviction::default();
+        for _ in 0..=2 * CHEAP_ROUNDS {
+            if pool.pages.trim_to(allowed, order)? {
+                return Ok(true);
+            }
+            let excess = pool.pages.reserved() - allowed;
+            if !is_worthwhile(pool, excess) {
+                break;
+            }
+            // The span need not begin on a page.
+            let (len, free) = (excess + limits.page, pool.pages.space.free_bytes());
+            let gathered = free >= len
+                && self
+                    .slide_to_fit(pool, len, self.settings.evict, &mut attempt.report)?
+                    .is_some();
+            if !(gathered
+                || self.settings.evict
+                    && self.evict(pool, &mut eviction, (len, free), &mut attempt.report)?)
+            {
+                break;
+            }
+        }
+        pool.pages.trim_to(allowed, order)
+    }
+
     /// Writes a census into the attempt's report.
     pub(super) fn explain(
         &self,
@@ -80,8 +124,7 @@ impl Ladder {
         (report.budget, report.resources) = (pages.limits.usable_budget(), pages.charges.now());
         (report.guarded_here, report.guarded_elsewhere) = (guarded_here, guarded_elsewhere);
         (report.pinned, report.idle, report.reserved) = (pinned, idle, pages.reserved());
-        report.device_full = pages.room_in_budget() > pages.room(&self.memory.order)?
-            || pages.room_in_budget() >= report.requested;
+        report.device_full = pages.is_limited_by_device(report.requested, &self.memory.order)?;
         report.eviction_stopped.take_if(|_| idle == 0);
         // If eviction left an idle array behind and gave no reason, it was guarded a moment ago.
         let missed_one = idle > 0 && report.eviction_stopped.is_none();

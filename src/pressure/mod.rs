@@ -12,6 +12,7 @@ mod idle;
 mod ladder;
 mod library;
 mod make_room;
+mod others;
 mod reclaim;
 mod resources;
 mod reuse;

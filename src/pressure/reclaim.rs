@@ -63,8 +63,7 @@ impl Ladder {
         pool.drop_spares();
         let returned_bytes = before.saturating_sub(pool.pages.reserved());
         drop((bypass, pool));
-        memory.staging.trim(order)?;
-        memory.spills.tiers().try_for_each(|tier| tier.trim(order))?;
+        memory.reclaim_host()?;
         event!(DEBUG, "purge", bytes = returned_bytes);
         let (freed_objects, collected_bytes) = (collected.objects, collected.array_bytes);
         Ok(GcReport { freed_objects, collected_bytes, moved_bytes, evicted_bytes, returned_bytes })

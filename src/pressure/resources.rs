@@ -91,7 +91,12 @@ impl Demand for ChargeDemand<'_> {
 
     fn can_use(&self, remedy: Remedy) -> bool {
         let hopeless = self.bytes > self.budget && remedy > Remedy::DeadResources;
-        !(hopeless || matches!(remedy, Remedy::PostponedCollection | Remedy::DoublingEviction))
+        use Remedy::{DoublingEviction, OtherNurseries, OtherRuntimes, PostponedCollection};
+        !(hopeless
+            || matches!(
+                remedy,
+                OtherNurseries | PostponedCollection | DoublingEviction | OtherRuntimes
+            ))
     }
 
     fn try_after(&mut self, remedy: Remedy, attempt: &mut Attempt) -> Result<Option<()>> {
@@ -107,7 +112,8 @@ impl Demand for ChargeDemand<'_> {
             let _bypass = memory.nurseries.bypass();
             pool.drain_all(memory);
             if remedy >= Remedy::CompactOrEvict {
-                ladder.shrink(&mut pool, allowed, attempt)?
+                ladder.free_a_few_pages(&mut pool, allowed, attempt)?
+                    || ladder.shrink(&mut pool, allowed, attempt)?
             } else {
                 pool.pages.trim_to(allowed, &memory.order)?
             }

@@ -145,8 +145,9 @@ impl Builder {
         Self { nursery_limit: Some(bytes), ..self }
     }
 
-    /// The bytes of page-locked host memory that evicted arrays may take. The default is half the
-    /// memory of the machine or its container, and a quarter on the host back end.
+    /// The bytes of host memory that evicted arrays may take. The default is half the memory of the
+    /// machine or its container, and a quarter on the host back end. Bringing an array back can
+    /// exceed it by about one array, in ordinary memory.
     pub fn spill_limit(self, bytes: usize) -> Self {
         Self { spill_limit: Some(bytes), ..self }
     }
@@ -170,7 +171,8 @@ impl Builder {
         Self { patience: Some(patience), ..self }
     }
 
-    /// Starts a thread that purges the nursery after each such period without an allocation.
+    /// Starts a thread that purges the nursery, and gives back unused host memory, after each such
+    /// period without an allocation.
     pub fn idle_trim(self, period: Duration) -> Self {
         Self { idle_trim: Some(period), ..self }
     }
@@ -209,6 +211,10 @@ impl Builder {
         tracing::info!(%backend, device = info.name, "runtime/open");
         let limits = settings.limits(info)?;
         let spill_limit = settings.spill_limit.unwrap_or_else(|| match info {
+            // Spills would take the same memory, so they get only what the budget leaves.
+            DeviceInfo { integrated: true, .. } => {
+                info.default_budget.saturating_sub(limits.budget)
+            }
             DeviceInfo { backed: false, .. } => usize::MAX,
             DeviceInfo { addressable: true, .. } => os::memory_limit() / 4,
             _ => os::memory_limit() / 2,
@@ -229,6 +235,7 @@ impl Builder {
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let pressure = Settings { evict: !settings.no_eviction, stress: settings.stress, patience };
         let ladder = Arc::new(Ladder::new(memory, pressure, idle_trim));
+        ladder.register();
         Ok(Runtime {
             resource_owner: Arc::new(ResourceOwner(Arc::clone(&ladder))),
             ladder,

@@ -8,6 +8,7 @@ mod streams;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use cudarc::driver::CudaContext;
@@ -131,7 +132,11 @@ impl Runtime {
     /// A page-locked host buffer of `len` elements with unspecified contents.
     pub fn staging<T: Pod>(&self, len: usize) -> Result<Staging<T>> {
         self.memory().driver().check()?;
-        Staging::new(self.memory(), len)
+        let bytes = len.saturating_mul(size_of::<T>());
+        self.ladder.safepoint(bytes);
+        let staging = Staging::new(self.memory(), len)?;
+        self.memory().traffic.host_data.ever.fetch_add(bytes as u64, Relaxed);
+        Ok(staging)
     }
 
     /// The counters as they are now. All are zero in a forked child.
@@ -147,7 +152,8 @@ impl Runtime {
 
     /// Gives back all that can be without evicting: collects this thread's heaps, asks the other
     /// threads to collect theirs, destroys dead and unused cached resources, compacts, purges the
-    /// nursery, and gives back unused host memory.
+    /// nursery, and gives back host memory: what is unused, the spills of arrays that are resident
+    /// again, and what moving the other spills together frees.
     pub fn perform_gc(&self) -> Result<GcReport> {
         self.sampled(|| self.ladder.reclaim(false))
     }

@@ -58,7 +58,8 @@ impl Runtime {
     ///
     /// The handle is a default stream or a stream of the runtime's context. It stays valid until
     /// `owner` is dropped, and for as long as any clone of [`Stream::cuda`] is used. No capture
-    /// begins on it while another thread, the idle trim's included, is in a call of the runtime.
+    /// begins on it while another thread, the idle trim's included, is in a call of this runtime
+    /// or of another on the same device.
     pub unsafe fn adopt_raw_stream(
         &self,
         raw: *mut c_void,

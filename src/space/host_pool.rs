@@ -1,24 +1,32 @@
-//! Page-locked host memory, pooled because page-locking a GiB takes half a second.
+//! Host memory for transfers and spills, pooled because page-locking a GiB takes half a second.
+//!
+//! The pool holds *slabs*. A slab is page-locked if the driver and the pool's limit allow, and
+//! otherwise pageable, which works the same but is slower.
 //!
 //! Returned blocks wait in a queue until their transfers finish. Merging them into the free space
 //! at once would make the next user of any part wait for the newest transfer, and copies in the two
 //! directions would take turns instead of overlapping. The lock is never held while the host waits,
 //! so a drop can always return a block.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::ops::Range;
 
-use super::{ALIGNMENT, Fenced, Kind, Space, Zone};
+use rustc_hash::FxHashSet;
+
+use super::{ALIGNMENT, Fenced, Kind, Space, SpanId, Zone};
+use crate::backend::{Address, Device};
 use crate::error::{Error, Result};
 use crate::order::{Order, Poller};
 use crate::sync::{Mutex, Rank};
 use crate::tuning::{
-    HOST_BLOCKS_POLLED, IN_FLIGHT_BUFFERS, IN_FLIGHT_BYTES, LARGEST_HOST_SLAB, SMALLEST_HOST_SLAB,
+    HOST_BLOCKS_POLLED, IN_FLIGHT_BUFFERS, IN_FLIGHT_BYTES, LARGEST_HOST_SLAB,
+    MOST_IN_FLIGHT_BYTES, SMALLEST_HOST_SLAB,
 };
 
-const DRIVER_REFUSED: &str = "the driver would pin no more";
-const LIMIT_REACHED: &str = "the spill limit is reached";
-
 pub(crate) struct HostPool {
+    /// Slabs beyond this many bytes are pageable, and are added only when nothing else is free.
     limit: usize,
     ledger: Mutex<Ledger>,
 }
@@ -28,14 +36,30 @@ struct Ledger {
     space: Space,
     returned: VecDeque<Fenced>,
     returned_bytes: usize,
-    /// Includes slabs that are being page-locked.
+    /// The bytes of all slabs, with those that are being added or given back.
     reserved: usize,
+    pageable: FxHashSet<Address>,
+    pageable_bytes: usize,
+    takes: u64,
 }
 
 impl Ledger {
     fn take(&mut self, len: usize) -> Option<Fenced> {
-        let span = self.space.fits(len).next()?;
+        // A small block would keep a huge slab from being given back.
+        let largest_slab = len.saturating_mul(4).max(LARGEST_HOST_SLAB);
+        let span = self.space.fits(len).find(|&span| self.slab(span).len() <= largest_slab)?;
+        self.takes += 1;
         Some(self.space.take(span, len, 0))
+    }
+
+    fn take_longest(&mut self, at_most: usize) -> Option<Fenced> {
+        let longest = self.space.lists[Zone::Main as usize].longest()?;
+        Some(self.space.take(longest, self.space.span(longest).len.min(at_most), 0))
+    }
+
+    fn slab(&self, span: SpanId) -> Range<Address> {
+        let base = self.space.base(self.space.address(span));
+        base..base + self.space.regions[&base].len
     }
 
     fn release(&mut self, position: usize, order: &Order) -> bool {
@@ -71,18 +95,42 @@ impl Ledger {
     }
 }
 
+/// The bytes of host memory that a pool holds, and how much it is being used.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HostUsage {
+    pub(crate) used: usize,
+    pub(crate) page_locked: usize,
+    pub(crate) pageable: usize,
+    /// How many blocks have ever been taken.
+    pub(crate) takes: u64,
+}
+
+impl std::ops::Add for HostUsage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            used: self.used + other.used,
+            page_locked: self.page_locked + other.page_locked,
+            pageable: self.pageable + other.pageable,
+            takes: self.takes + other.takes,
+        }
+    }
+}
+
 impl HostPool {
     pub(crate) fn new(limit: usize) -> Self {
         Self { limit: limit - limit % ALIGNMENT, ledger: Mutex::with_default(Rank::HostPool) }
     }
 
-    pub(crate) fn used_bytes(&self) -> usize {
+    pub(crate) fn usage(&self) -> HostUsage {
         let ledger = self.ledger.lock();
-        ledger.space.used_bytes - ledger.returned_bytes
-    }
-
-    pub(crate) fn reserved(&self) -> usize {
-        self.ledger.lock().reserved
+        HostUsage {
+            used: ledger.space.used_bytes - ledger.returned_bytes,
+            page_locked: ledger.reserved - ledger.pageable_bytes,
+            pageable: ledger.pageable_bytes,
+            takes: ledger.takes,
+        }
     }
 
     pub(crate) fn give(&self, returned: Fenced) {
@@ -93,8 +141,9 @@ impl HostPool {
 
     /// One block, whose fences have most likely passed, for the host to fill or read.
     pub(crate) fn take_buffer(&self, len: usize, order: &Order) -> Result<Fenced> {
-        let in_flight_limit = len.saturating_mul(IN_FLIGHT_BUFFERS).max(IN_FLIGHT_BYTES);
-        let mut refusal = None;
+        let in_flight_limit =
+            len.saturating_mul(IN_FLIGHT_BUFFERS).clamp(IN_FLIGHT_BYTES, MOST_IN_FLIGHT_BYTES);
+        let mut refused = false;
         loop {
             let mut ledger = self.ledger.lock();
             if let Some(taken) = ledger.take(len) {
@@ -104,15 +153,18 @@ impl HostPool {
             if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
-            let must_wait = refusal.is_some() || ledger.returned_bytes >= in_flight_limit;
+            let must_wait = refused || ledger.returned_bytes >= in_flight_limit.max(len);
             let oldest = ledger.returned.front().filter(|_| must_wait).map(|r| r.fences.clone());
             drop(ledger);
-            match (oldest, refusal) {
-                (Some(fences), _) => order.finish_all(&fences)?,
-                (None, Some(cause)) => {
-                    return Err(Error::OutOfHostMemory { requested: len, cause });
+            match oldest {
+                Some(fences) => order.finish_all(&fences)?,
+                None if refused => return Err(refused_by_the_host(len)),
+                None => {
+                    // The free slabs are all of the wrong size, so the new one replaces most of
+                    // them.
+                    self.release_free_slabs(LARGEST_HOST_SLAB, order)?;
+                    refused = !self.grow(len, order)?;
                 }
-                (None, None) => refusal = self.grow(len, order)?,
             }
         }
     }
@@ -139,7 +191,8 @@ impl HostPool {
 
     fn take_piece(&self, wanted: usize, slack: usize, order: &Order) -> Result<Fenced> {
         let len = wanted.min(LARGEST_HOST_SLAB / 4);
-        let cause = loop {
+        let mut refused = false;
+        loop {
             let mut ledger = self.ledger.lock();
             if let Some(taken) = ledger.take_oldest(len, slack, order) {
                 return Ok(taken);
@@ -148,70 +201,132 @@ impl HostPool {
             if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
-            let room = self.limit - ledger.reserved;
-            drop(ledger);
-            if let Some(cause) = self.grow(len.min(room).max(ALIGNMENT), order)? {
-                break cause;
+            let room = self.limit.saturating_sub(ledger.reserved);
+            if room == 0 || refused {
+                match ledger.take_oldest(len, 0, order).or_else(|| ledger.take_longest(len)) {
+                    Some(taken) => return Ok(taken),
+                    None if refused => return Err(refused_by_the_host(wanted)),
+                    None => {}
+                }
             }
-        };
-        let mut ledger = self.ledger.lock();
-        let piece = ledger.take_oldest(len, 0, order).or_else(|| {
-            let longest = ledger.space.lists[Zone::Main as usize].longest()?;
-            let len = ledger.space.span(longest).len;
-            Some(ledger.space.take(longest, len, 0))
-        });
-        piece.ok_or(Error::OutOfHostMemory { requested: wanted, cause })
+            drop(ledger);
+            refused = !self.grow(if room == 0 { len } else { len.min(room) }, order)?;
+        }
     }
 
-    /// Page-locks a slab of at least `len`. Returns why not, if it could not.
-    fn grow(&self, len: usize, order: &Order) -> Result<Option<&'static str>> {
+    /// Adds a slab of at least `len`. Returns whether the host had one.
+    fn grow(&self, len: usize, order: &Order) -> Result<bool> {
         let mut ledger = self.ledger.lock();
-        let room = self.limit - ledger.reserved;
-        if room < len {
-            return Ok(Some(LIMIT_REACHED));
-        }
-        let size = ledger.reserved.clamp(SMALLEST_HOST_SLAB, LARGEST_HOST_SLAB).max(len).min(room);
+        let room = self.limit.saturating_sub(ledger.reserved);
+        let size = ledger.reserved.clamp(SMALLEST_HOST_SLAB, LARGEST_HOST_SLAB).min(room).max(len);
         ledger.reserved += size;
         drop(ledger);
         order.driver.allocations.increment();
-        let slab = order.driver.call(|device| device.allocate_page_locked(size));
+        let slab = order.driver.call(|device| {
+            match if size <= room { device.allocate_page_locked(size)? } else { None } {
+                Some(base) => Ok(Some((base, false))),
+                None => Ok(device.allocate_pageable(size)?.map(|base| (base, true))),
+            }
+        });
         let mut ledger = self.ledger.lock();
         match slab {
-            Ok(Some(base)) => _ = ledger.space.add_region(base, size, Kind::Free, Zone::Main),
+            Ok(Some((base, pageable))) => {
+                ledger.space.add_region(base, size, Kind::Free, Zone::Main);
+                if pageable {
+                    ledger.pageable.insert(base);
+                    ledger.pageable_bytes += size;
+                }
+            }
             _ => ledger.reserved -= size,
         }
-        Ok(slab?.is_none().then_some(DRIVER_REFUSED))
+        Ok(slab?.is_some())
     }
 
     /// Gives back every slab that holds no block, waiting for its transfers.
     pub(crate) fn trim(&self, order: &Order) -> Result<()> {
         let mut ledger = self.ledger.lock();
         while ledger.release(0, order) {}
-        // The slabs leave the ledger first, since the driver may hand a freed address to another
-        // thread.
+        drop(ledger);
+        self.release_free_slabs(0, order)
+    }
+
+    /// Gives back the slabs that are wholly free, except for about `kept` bytes of them.
+    fn release_free_slabs(&self, mut kept: usize, order: &Order) -> Result<()> {
+        let mut ledger = self.ledger.lock();
+        // The slabs leave the ledger first, since a freed address may go to another thread's slab.
         let mut slabs = Vec::new();
         for whole in ledger.space.whole_regions(Kind::Free) {
-            slabs.push((ledger.space.range(whole), ledger.space.fences(whole).clone()));
+            let slab = ledger.space.range(whole);
+            if let Some(left) = kept.checked_sub(slab.len()) {
+                kept = left;
+                continue;
+            }
+            let (fences, pageable) =
+                (ledger.space.fences(whole).clone(), ledger.pageable.remove(&slab.start));
             ledger.space.remove_region(whole);
+            slabs.push((slab, fences, pageable));
         }
         drop(ledger);
         let mut outcome = Ok(());
-        for (slab, fences) in slabs {
+        for (slab, fences, pageable) in slabs {
             outcome = outcome.and_then(|()| order.finish_all(&fences)).and_then(|()| {
                 // SAFETY: no block lies in the slab, and its transfers have finished.
-                order
-                    .driver
-                    .call(|device| unsafe { device.free_page_locked(slab.start, slab.len()) })
+                order.driver.call(|device| unsafe { free_slab(device, slab.clone(), pageable) })
             });
             let mut ledger = self.ledger.lock();
             if outcome.is_ok() {
                 ledger.reserved -= slab.len();
+                ledger.pageable_bytes -= if pageable { slab.len() } else { 0 };
             } else {
                 let kept = ledger.space.add_region(slab.start, slab.len(), Kind::Free, Zone::Main);
                 ledger.space.span_mut(kept).fences = fences;
+                ledger.pageable.extend(pageable.then_some(slab.start));
             }
         }
         outcome
+    }
+
+    /// Chooses the slabs whose blocks would all fit in the fuller ones, and takes their free spans
+    /// so that nothing new is put there. Giving those spans back ends the evacuation.
+    pub(crate) fn begin_evacuation(&self, order: &Order) -> Evacuation {
+        let mut ledger = self.ledger.lock();
+        while ledger.release(0, order) {}
+        let mut free_spans = BTreeMap::<Address, (usize, Vec<SpanId>)>::new();
+        for (span, range) in ledger.space.free_spans() {
+            let (free, spans) = free_spans.entry(ledger.slab(span).start).or_default();
+            *free += range.len();
+            spans.push(span);
+        }
+        let slab_len = |base: &Address| ledger.space.regions[base].len;
+        let mut slabs: Vec<_> = free_spans
+            .into_iter()
+            .map(|(base, (free, spans))| (base..base + slab_len(&base), free, spans))
+            .collect();
+        slabs.sort_by_key(|(slab, free, _)| Reverse(*free as u128 * 1024 / slab.len() as u128));
+        let (mut evacuation, mut room) = (Evacuation::default(), ledger.space.free_bytes);
+        for (slab, _, spans) in slabs {
+            // The other slabs lose this one's free bytes, and must take in its used ones.
+            let Some(left) = room.checked_sub(slab.len()) else { continue };
+            room = left;
+            evacuation.slabs.insert(slab.start, slab.end);
+            for span in spans {
+                let len = ledger.space.span(span).len;
+                evacuation.held.push(ledger.space.take(span, len, 0));
+            }
+        }
+        evacuation
+    }
+
+    /// Free blocks that add up to `len`, without growing. `None` if others have taken the room.
+    pub(crate) fn take_free_pieces(&self, len: usize) -> Option<Vec<Fenced>> {
+        let mut ledger = self.ledger.lock();
+        let (mut pieces, mut left) = (Vec::new(), len);
+        while left > 0 && ledger.space.free_bytes >= left {
+            let piece = ledger.take(left).or_else(|| ledger.take_longest(left))?;
+            left -= piece.block.len;
+            pieces.push(piece);
+        }
+        (left == 0).then_some(pieces)
     }
 
     /// Gives back everything.
@@ -220,9 +335,48 @@ impl HostPool {
     ///
     /// No transfer is running, and no block is used again.
     pub(crate) unsafe fn release_all(&self, order: &Order) {
-        for (&base, region) in &std::mem::take(&mut *self.ledger.lock()).space.regions {
+        let Ledger { space, pageable, .. } = mem::take(&mut *self.ledger.lock());
+        for (&base, region) in &space.regions {
+            let (slab, pageable) = (base..base + region.len, pageable.contains(&base));
             // SAFETY: the region is a whole slab, and the caller has finished with it.
-            order.driver.release(|device| unsafe { device.free_page_locked(base, region.len) });
+            order.driver.release(|device| unsafe { free_slab(device, slab, pageable) });
         }
     }
+}
+
+/// Slabs that are being emptied.
+#[derive(Default)]
+pub(crate) struct Evacuation {
+    /// The start and end of each.
+    slabs: BTreeMap<Address, Address>,
+    /// The blocks that keep anything new from being put in them.
+    pub(crate) held: Vec<Fenced>,
+}
+
+impl Evacuation {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.slabs.is_empty()
+    }
+
+    pub(crate) fn contains(&self, address: Address) -> bool {
+        self.slabs.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
+    }
+}
+
+/// # Safety
+///
+/// The range is a whole slab of that kind, which nothing is using.
+unsafe fn free_slab(device: &dyn Device, slab: Range<Address>, pageable: bool) -> Result<()> {
+    // SAFETY: the slab goes back the way it came, and the caller has finished with it.
+    unsafe {
+        if pageable {
+            device.free_pageable(slab.start, slab.len())
+        } else {
+            device.free_page_locked(slab.start, slab.len())
+        }
+    }
+}
+
+fn refused_by_the_host(requested: usize) -> Error {
+    Error::OutOfHostMemory { requested, cause: "the host's allocator refused them" }
 }

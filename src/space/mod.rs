@@ -15,12 +15,12 @@ mod survey;
 mod tests;
 mod tlsf;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 pub(crate) use self::charges::Charges;
 pub(crate) use self::fit::Fit;
-pub(crate) use self::host_pool::HostPool;
+pub(crate) use self::host_pool::{HostPool, HostUsage};
 pub(crate) use self::pages::{Limits, Pages};
 pub(crate) use self::survey::{Cursor, Occupant};
 use self::tlsf::Tlsf;
@@ -95,6 +95,7 @@ pub(crate) struct Space {
     /// By zone.
     lists: [Tlsf; 2],
     holes: BTreeMap<Address, SpanId>,
+    holes_by_len: BTreeSet<(usize, SpanId)>,
     regions: BTreeMap<Address, Region>,
     used_bytes: usize,
     free_bytes: usize,
@@ -108,6 +109,10 @@ impl Space {
 
     pub(crate) fn free_bytes(&self) -> usize {
         self.free_bytes
+    }
+
+    pub(crate) fn span_count(&self) -> usize {
+        self.spans.len() - self.unused_ids.len()
     }
 
     pub(crate) fn free_span_count(&self) -> usize {
@@ -155,6 +160,31 @@ impl Space {
 
     pub(crate) fn set_owner(&mut self, block: &Block, owner: ArrayIndex) {
         self.span_mut(block.span).kind = Kind::Used(owner);
+    }
+
+    /// Cuts a block after `len` bytes, and returns the rest if there is any.
+    pub(crate) fn split_block(
+        &mut self,
+        Fenced { block, fences }: &mut Fenced,
+        len: usize,
+    ) -> Option<Fenced> {
+        let span = self.split(block.span, len)?;
+        let rest = Block { span, address: block.address + len, len: block.len - len };
+        block.len = len;
+        Some(Fenced { block: rest, fences: fences.clone() })
+    }
+
+    /// Whether the second span begins where the first ends, in the same region.
+    pub(crate) fn are_neighbours(&self, first: SpanId, second: SpanId) -> bool {
+        self.span(first).next == second
+    }
+
+    /// Extends a block by its [neighbour](Self::are_neighbours).
+    pub(crate) fn join_blocks(&mut self, first: &mut Fenced, second: Fenced) {
+        debug_assert!(self.are_neighbours(first.block.span, second.block.span));
+        self.absorb_next(first.block.span);
+        first.block.len += second.block.len;
+        first.fences.merge(&second.fences);
     }
 
     /// Frees a block. Returns the length of the free span that it is now part of.
@@ -306,7 +336,7 @@ impl Space {
     #[inline(always)]
     fn list(&mut self, id: SpanId) {
         match self.span(id).kind {
-            Kind::Hole => _ = self.holes.insert(self.address(id), id),
+            Kind::Hole => self.list_hole(id),
             _ => self.list_free(id),
         }
     }
@@ -314,9 +344,19 @@ impl Space {
     #[inline(always)]
     fn unlist(&mut self, id: SpanId) {
         match self.span(id).kind {
-            Kind::Hole => _ = self.holes.remove(&self.address(id)),
+            Kind::Hole => self.unlist_hole(id),
             _ => self.unlist_free(id),
         }
+    }
+
+    fn list_hole(&mut self, id: SpanId) {
+        self.holes.insert(self.address(id), id);
+        self.holes_by_len.insert((self.span(id).len, id));
+    }
+
+    fn unlist_hole(&mut self, id: SpanId) {
+        self.holes.remove(&self.address(id));
+        self.holes_by_len.remove(&(self.span(id).len, id));
     }
 
     #[inline(always)]

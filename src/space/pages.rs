@@ -14,7 +14,9 @@ use crate::backend::{Address, Device};
 use crate::error::{Error, Result};
 use crate::order::{Fences, Order};
 use crate::size::Bytes;
-use crate::tuning::{ADDRESSES_PER_BYTE, LARGEST_DEVICE_SLAB};
+use crate::tuning::{
+    ADDRESSES_PER_BYTE, INTEGRATED_QUARTERS, LARGEST_DEVICE_SLAB, SPANS_PER_REQUEST,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -75,8 +77,19 @@ impl Pages {
         if allowed == 0 {
             return Ok(0);
         }
-        let free = order.driver.call(|device| device.free_memory())?;
+        let info = order.driver.info();
+        // An integrated device is simply asked for pages, until it refuses.
+        let free = if info.integrated {
+            (info.default_budget / INTEGRATED_QUARTERS * 4).saturating_sub(self.reserved())
+        } else {
+            order.driver.call(|device| device.free_memory())?
+        };
         Ok(allowed.min(self.whole(free.saturating_sub(self.limits.headroom))))
+    }
+
+    /// For a request that has failed: whether the device had less to give than the budget allowed.
+    pub(crate) fn is_limited_by_device(&self, requested: usize, order: &Order) -> Result<bool> {
+        Ok(self.room_in_budget() >= requested || self.room_in_budget() > self.room(order)?)
     }
 
     fn whole(&self, bytes: usize) -> usize {
@@ -146,7 +159,14 @@ impl Pages {
             return self.grow(len, Fit::Quick, |_| true, order);
         }
         let Some((first, _)) = self.place(len, None, |_| true, order)? else { return Ok(None) };
-        Ok(self.back(first, len, order)?.then_some(first))
+        if !self.back(first, len, order)? {
+            return Ok(None);
+        }
+        // Getting here visits every free span. So among very many, later requests get room as well.
+        let ample = len.saturating_mul(self.space.free_span_count() / SPANS_PER_REQUEST);
+        let start = self.space.address(first);
+        self.unmap_spare(ample, &(start..start + len), order)?;
+        Ok(Some(first))
     }
 
     /// Puts memory behind the `len` bytes of gap that start at `first`, taking free pages from
@@ -254,9 +274,11 @@ impl Pages {
         order: &Order,
     ) -> Result<Option<(SpanId, usize)>> {
         let space = &self.space;
-        let cheapest = (space.holes.values())
-            .filter(|&&hole| zone.is_none_or(|zone| space.span(hole).zone == zone))
-            .map(|&hole| {
+        let cheapest = space
+            .likely_holes(len)
+            .into_iter()
+            .filter(|&hole| zone.is_none_or(|zone| space.span(hole).zone == zone))
+            .map(|hole| {
                 space.free_before(hole).filter(|&f| usable(space.fences(f))).unwrap_or(hole)
             })
             .filter_map(|first| Some((first, self.pages_for(space.unbacked(first, len)?))))

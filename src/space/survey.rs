@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{ArrayIndex, Kind, NIL, Space, SpanId};
 use crate::backend::Address;
+use crate::tuning::HOLE_CANDIDATES;
 
 /// A used span.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +82,19 @@ impl Space {
         None
     }
 
+    /// The holes where a block of `len` might best go: all of them, unless there are very many.
+    pub(super) fn likely_holes(&self, len: usize) -> Vec<SpanId> {
+        if self.holes.len() <= HOLE_CANDIDATES {
+            return self.holes.values().copied().collect();
+        }
+        let fitting =
+            self.holes_by_len.range((len, 0)..).take(HOLE_CANDIDATES).map(|&(_, hole)| hole);
+        let last_of = |(&base, region): (&Address, &super::Region)| {
+            self.holes.range(base..base + region.len).next_back().map(|(_, &hole)| hole)
+        };
+        fitting.chain(self.regions.iter().filter_map(last_of)).collect()
+    }
+
     pub(crate) fn free_before(&self, span: SpanId) -> Option<SpanId> {
         Some(self.span(span).previous).filter(|&previous| self.is(previous, Kind::Free))
     }
@@ -133,7 +147,7 @@ impl Space {
     }
 
     /// The start of the region that holds an address, from which its pages count.
-    fn base(&self, address: Address) -> Address {
+    pub(super) fn base(&self, address: Address) -> Address {
         self.regions.range(..=address).next_back().map_or(0, |(&base, _)| base)
     }
 

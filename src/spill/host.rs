@@ -1,26 +1,75 @@
 //! Spills in the host's memory.
 
-use super::SpillTier;
-use crate::backend::{Address, Direction, Transfer, os};
-use crate::error::Result;
-use crate::order::{Order, StreamId};
-use crate::space::{Block, Fenced, HostPool};
+use std::sync::atomic::Ordering::Relaxed;
 
-pub(super) struct HostTier(HostPool);
+use super::{ForEachSpill, SpillTier};
+use crate::backend::{Address, Direction, Transfer, os};
+use crate::error::{Error, Result};
+use crate::order::{Order, StreamId};
+use crate::space::{Block, Fenced, HostPool, HostUsage};
+
+pub(super) struct HostTier {
+    pool: HostPool,
+    limit: usize,
+    /// The bytes of the pieces that are in use or being reserved.
+    used: std::sync::atomic::AtomicUsize,
+}
 
 impl HostTier {
     pub(super) fn new(limit: usize) -> Self {
-        Self(HostPool::new(limit))
+        Self { pool: HostPool::new(limit), limit, used: 0.into() }
+    }
+
+    /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few.
+    fn copy_out(&self, piece: &Fenced, order: &Order) -> Result<Option<Vec<Fenced>>> {
+        let Some(targets) = self.pool.take_free_pieces(piece.block.len) else { return Ok(None) };
+        let mut offset = 0;
+        let copied = order.finish_all(&piece.fences).and_then(|()| {
+            targets.iter().try_for_each(|Fenced { block, fences }| {
+                order.finish_all(fences)?;
+                order.driver.call(|device| device.host_access(block.address, block.len, true))?;
+                offset += block.len;
+                if !order.driver.info().backed {
+                    return Ok(());
+                }
+                // SAFETY: the target is this function's alone, the part lies in the piece, and the
+                // copies to and from both have finished.
+                unsafe {
+                    let to = std::slice::from_raw_parts_mut(os::pointer(block.address), block.len);
+                    self.read(&piece.block, offset - block.len, to, order)
+                }
+            })
+        });
+        if let Err(error) = copied {
+            targets.into_iter().for_each(|target| self.pool.give(target));
+            return Err(error);
+        }
+        Ok(Some(targets))
     }
 }
 
 impl SpillTier for HostTier {
-    fn reserve(&self, len: usize, order: &Order) -> Result<Vec<Fenced>> {
-        self.0.take_pieces(len, order)
+    fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>> {
+        let add = |used: usize| {
+            Some(used + len).filter(|&sum| sum <= self.limit.saturating_add(overdraft))
+        };
+        if self.used.fetch_update(Relaxed, Relaxed, add).is_err() {
+            return Err(Error::OutOfHostMemory {
+                requested: len,
+                cause: "the spill limit is reached",
+            });
+        }
+        self.pool.take_pieces(len, order).inspect_err(|_| _ = self.used.fetch_sub(len, Relaxed))
+    }
+
+    fn is_overdrawn(&self) -> bool {
+        self.used.load(Relaxed) > self.limit
     }
 
     fn release(&self, piece: Fenced) {
-        self.0.give(piece);
+        let len = piece.block.len;
+        self.pool.give(piece);
+        self.used.fetch_sub(len, Relaxed);
     }
 
     unsafe fn copy(
@@ -50,20 +99,35 @@ impl SpillTier for HostTier {
         Ok(())
     }
 
-    fn used_bytes(&self) -> usize {
-        self.0.used_bytes()
+    fn host_usage(&self) -> HostUsage {
+        HostUsage { used: self.used.load(Relaxed), ..self.pool.usage() }
     }
 
-    fn page_locked_bytes(&self) -> usize {
-        self.0.reserved()
+    fn pack(&self, order: &Order, for_each_spill: &mut ForEachSpill) -> Result<()> {
+        let mut evacuation = self.pool.begin_evacuation(order);
+        if evacuation.is_empty() {
+            return Ok(());
+        }
+        let packed = for_each_spill(&mut |pieces| {
+            for position in (0..pieces.len()).rev() {
+                if evacuation.contains(pieces[position].block.address)
+                    && let Some(targets) = self.copy_out(&pieces[position], order)?
+                {
+                    evacuation.held.extend(pieces.splice(position..=position, targets));
+                }
+            }
+            Ok(())
+        });
+        evacuation.held.into_iter().for_each(|block| self.pool.give(block));
+        packed
     }
 
     fn trim(&self, order: &Order) -> Result<()> {
-        self.0.trim(order)
+        self.pool.trim(order)
     }
 
     unsafe fn release_all(&self, order: &Order) {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.0.release_all(order) }
+        unsafe { self.pool.release_all(order) }
     }
 }

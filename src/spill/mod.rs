@@ -9,12 +9,16 @@ use self::host::HostTier;
 use crate::backend::{Address, Direction};
 use crate::error::{Error, Result};
 use crate::order::{Fences, Order, StreamId};
-use crate::space::{Block, Fenced};
+use crate::space::{Block, Fenced, HostUsage};
 
 /// One kind of storage for spills. A piece's address means whatever the tier wants it to.
 pub(crate) trait SpillTier: Send + Sync {
-    /// Pieces that add up to `len`, or [`Error::OutOfHostMemory`](crate::Error::OutOfHostMemory).
-    fn reserve(&self, len: usize, order: &Order) -> Result<Vec<Fenced>>;
+    /// Pieces that add up to `len`, or [`Error::OutOfHostMemory`]. They may take the tier up to
+    /// `overdraft` bytes past its limit.
+    fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>>;
+
+    /// Whether it is past its limit.
+    fn is_overdrawn(&self) -> bool;
 
     /// Takes a piece back. A drop may call this, so it must not wait.
     fn release(&self, piece: Fenced);
@@ -43,10 +47,11 @@ pub(crate) trait SpillTier: Send + Sync {
     unsafe fn read(&self, piece: &Block, offset: usize, to: &mut [u8], order: &Order)
     -> Result<()>;
 
-    /// The bytes of the pieces that are in use.
-    fn used_bytes(&self) -> usize;
+    fn host_usage(&self) -> HostUsage;
 
-    fn page_locked_bytes(&self) -> usize;
+    /// Moves pieces together, so that [`trim`](Self::trim) can give more back. `for_each_spill`
+    /// hands its argument the pieces of each spill, while nothing else can use them.
+    fn pack(&self, order: &Order, for_each_spill: &mut ForEachSpill) -> Result<()>;
 
     /// Gives unused storage back to the system.
     fn trim(&self, order: &Order) -> Result<()>;
@@ -58,6 +63,9 @@ pub(crate) trait SpillTier: Send + Sync {
     /// No copy is running, and no piece is used again.
     unsafe fn release_all(&self, order: &Order);
 }
+
+pub(crate) type MovePieces<'a> = dyn FnMut(&mut Vec<Fenced>) -> Result<()> + 'a;
+pub(crate) type ForEachSpill<'a> = dyn FnMut(&mut MovePieces) -> Result<()> + 'a;
 
 /// One array's contents in one tier.
 pub(crate) struct Spill {
@@ -86,14 +94,37 @@ impl Spills {
         self.0.iter().map(|tier| &**tier)
     }
 
-    pub(crate) fn reserve(&self, len: usize, order: &Order) -> Result<Spill> {
+    pub(crate) fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Spill> {
         let mut tier = 0;
         loop {
-            match self.0[tier].reserve(len, order) {
+            match self.0[tier].reserve(len, overdraft, order) {
                 Err(Error::OutOfHostMemory { .. }) if tier + 1 < self.0.len() => tier += 1,
                 reserved => return reserved.map(|pieces| Spill { tier, pieces }),
             }
         }
+    }
+
+    pub(crate) fn is_overdrawn(&self, spill: &Spill) -> bool {
+        self.0[spill.tier].is_overdrawn()
+    }
+
+    pub(crate) fn host_usage(&self) -> HostUsage {
+        self.tiers().fold(HostUsage::default(), |sum, tier| sum + tier.host_usage())
+    }
+
+    /// Packs each tier. `for_each_spill` hands its argument every spill that is to stay.
+    pub(crate) fn pack(
+        &self,
+        order: &Order,
+        for_each_spill: impl Fn(&mut dyn FnMut(&mut Spill) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        self.tiers().enumerate().try_for_each(|(index, tier)| {
+            tier.pack(order, &mut |move_pieces| {
+                for_each_spill(&mut |spill| {
+                    if spill.tier == index { move_pieces(&mut spill.pieces) } else { Ok(()) }
+                })
+            })
+        })
     }
 
     pub(crate) fn release(&self, Spill { tier, pieces }: Spill) {

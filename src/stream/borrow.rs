@@ -9,15 +9,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::fast_path;
-use super::load::{UnusedBlock, obtain};
+use super::load::UnusedBlock;
 use super::state::{StreamState, StreamUse, ThreadStream};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::{
-    ArrayHeader, ArrayState, BorrowRecord, HeaderRef, Holder, RecordIndex, Request, WaitState,
+    ArrayHeader, ArrayState, BorrowRecord, Effort, Group, HeaderRef, Holder, RecordIndex, Request,
+    WaitState,
 };
 use crate::order::StreamRef;
-use crate::space::Fit;
+use crate::space::Fenced;
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +45,12 @@ pub(crate) struct BorrowRequest<'a> {
     pub(crate) range: Range<usize>,
     pub(crate) access: Access,
     pub(crate) purpose: Purpose,
+}
+
+impl BorrowRequest<'_> {
+    fn clashing(&self, state: &ArrayState) -> impl Iterator<Item = Group> {
+        state.borrows.clashing(self.range.clone(), self.access != Access::Read)
+    }
 }
 
 /// Keeps a block in place until it drops. Its stream must stay open until then, unless it belongs
@@ -82,14 +89,16 @@ impl Borrow {
         Some(Self { header, address, place: RecordIndex::FIRST, commit: Commit::Done })
     }
 
-    pub(crate) fn open(
+    /// If the array has no block, it takes `granted`, or else asks for one with that `effort`.
+    pub(super) fn open(
         want: &BorrowRequest,
         stream: &Arc<StreamState>,
         wait: &mut WaitState,
-        release_guards: &mut dyn FnMut(),
+        effort: Effort,
+        granted: Option<Fenced>,
     ) -> Result<Self> {
         let (header, memory) = (want.header, &*stream.memory);
-        let mut granted = UnusedBlock { memory, block: None };
+        let mut granted = UnusedBlock { memory, block: granted };
         loop {
             let mut state = header.lock_settled();
             if state.residency.is_freed() && matches!(want.purpose, Purpose::Guard | Purpose::Pin) {
@@ -104,11 +113,12 @@ impl Borrow {
                     commit: Commit::Done,
                 });
             }
+            memory.guarded.list(&mut state, header.index);
             // This is read under the lock, so that a capture that is starting either sees this
             // borrow or is seen here.
             let capturing = stream.is_capturing()?;
             if conflicts(&state, want) {
-                return Err(Error::Conflict);
+                return Err(Error::conflict(header.describe(&state)));
             }
             let loading = state.block().is_none();
             let mut _upload = None;
@@ -119,19 +129,11 @@ impl Borrow {
                     _upload = Some(StreamUse::begin(ThreadStream::Borrowed(stream))?);
                 }
                 let Some(fenced) = granted.block.take() else {
-                    let len = state.capacity;
+                    let (len, returning) = (state.capacity, state.spilled_bytes());
                     drop(state);
-                    let (id, owner) = (stream.id(), header.index);
-                    let mut request = Request {
-                        len,
-                        stream: id,
-                        owner,
-                        fit: Fit::Quick,
-                        for_guard: true,
-                        wait,
-                        release_guards,
-                    };
-                    granted.block = Some(obtain(stream, &mut request)?);
+                    let request = Request::new(len, header.index, stream, wait);
+                    let request = &mut Request { for_guard: true, effort, returning, ..request };
+                    granted.block = Some(stream.obtain(request)?);
                     continue;
                 };
                 // A graph may never run, so its overwrite must not lose the contents.
@@ -151,16 +153,28 @@ impl Borrow {
             };
             let borrow = Self::new(&mut state, want, holder, stream.reference, waits);
             drop(state);
-            if capturing {
-                stream.footprint.lock().add(want, || {
-                    Self::new(&mut header.lock(), want, Holder::Graph, stream.reference, false)
-                });
-            }
             if loading {
                 memory.sample();
             }
             return Ok(borrow);
         }
+    }
+
+    /// A graph's borrow of a resident array.
+    pub(super) fn for_graph(
+        state: &mut ArrayState,
+        want: &BorrowRequest,
+        stream: StreamRef,
+    ) -> Self {
+        Self::new(state, want, Holder::Graph, stream, false)
+    }
+
+    /// A pin's borrow, which the caller commits.
+    pub(crate) fn for_pin(want: &BorrowRequest, stream: &Arc<StreamState>) -> Result<Self> {
+        let borrow =
+            Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None)?;
+        stream.add_to_footprint(std::slice::from_ref(want));
+        Ok(borrow)
     }
 
     /// The array is alive: the caller has a handle or another borrow.
@@ -187,7 +201,7 @@ impl Borrow {
     #[inline]
     pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
-            self.header.lock().residency.drop_backing(&self.header.memory.spills);
+            self.header.lock().residency.drop_backing(&self.header.memory);
         }
     }
 }
@@ -232,7 +246,10 @@ impl Borrow {
             }
             state.home = stamp.stream();
         }
-        if header.handles() > 0 || !state.borrows.is_empty() {
+        if header.handles() == 0 && !state.borrows.is_empty() {
+            return state.offer_to_capture(header.index);
+        }
+        if header.handles() > 0 {
             return state.release_unneeded_block(header.index, memory);
         }
         // SAFETY: this was the last borrow, there is no handle, and the borrow is being dropped.
@@ -240,19 +257,10 @@ impl Borrow {
     }
 }
 
-#[inline]
-fn clashes(record: &BorrowRecord, want: &BorrowRequest) -> bool {
-    (record.writes || want.access != Access::Read)
-        && record.range.start < want.range.end
-        && want.range.start < record.range.end
-}
-
-#[inline]
 fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
-    let is_guard = |record: &&BorrowRecord| matches!(record.holder, Holder::Guard(_));
     match want.purpose {
         Purpose::Pin | Purpose::PinWithoutWaiting => state.residency.is_unloaded(),
-        _ => state.borrows.iter().filter(is_guard).any(|record| clashes(record, want)),
+        _ => want.clashing(state).any(|group| group.is_guard),
     }
 }
 
@@ -266,7 +274,5 @@ fn order_after(state: &ArrayState, want: &BorrowRequest, stream: &StreamState) -
     }
     // Pins may overlap guards and each other. An open borrow has not stamped the array yet, so the
     // stream waits for everything that the borrow's stream has queued.
-    let open = state.borrows.iter().filter(|record| record.holder != Holder::Graph);
-    open.filter(|record| clashes(record, want))
-        .try_for_each(|record| order.wait(stream.id(), order.stamp(record.stream.id)))
+    want.clashing(state).try_for_each(|group| order.wait(stream.id(), order.stamp(group.stream.id)))
 }

@@ -9,7 +9,9 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use super::state::StreamState;
-use crate::memory::{ArrayHeader, BorrowRecord, Contents, FastPathState, Holder, Residency};
+use crate::memory::{
+    ArrayHeader, ArrayState, BorrowRecord, Contents, FastPathState, Holder, Residency,
+};
 use crate::thread;
 
 /// Records a guard's borrow at `RecordIndex::FIRST`, and returns the range's address.
@@ -32,13 +34,16 @@ pub(super) fn begin_borrow(
     if range.is_empty() || !stream.is_free_of_captures() {
         return None;
     }
-    if !state.is_idle_and_ready(stream.id()) {
+    if !state.is_idle_and_ready(stream.id(), true) {
         return None;
     }
-    let Residency::Device(block, contents) = &mut state.residency else { return None };
+    let ArrayState { residency, listed_as_guarded, .. } = &mut *state;
+    let Residency::Device(block, contents) = residency else { return None };
     let address = NonZeroUsize::new(block.address + range.start)?;
     match contents {
         Contents::Dirty => {}
+        // The death of the header's last array may have made it ready, without this check.
+        Contents::Blank if !*listed_as_guarded => return None,
         Contents::Blank => *contents = Contents::Dirty,
         // Writing a clean array has to release its backing.
         _ if writes => return None,

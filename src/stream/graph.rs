@@ -5,52 +5,27 @@
 //! inside the capture wait for nothing, and are noted in its *footprint*. Each launch takes those
 //! guards again.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, mem};
 
 use super::Stream;
-use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
+use super::borrow::{BorrowRequest, Purpose};
+use super::footprint::FootprintEntry;
 use super::raw_guard::RawGuard;
 use super::state::{CAPTURING, StreamState};
 use crate::backend::RawGraph;
 use crate::error::{Error, Result};
-use crate::memory::{DeviceState, Holder};
-use crate::space::ArrayIndex;
+use crate::memory::DeviceState;
 use crate::sync::{Mutex, Rank};
 use crate::thread;
-
-/// What a capture touched: one range of each array, which covers all its guards.
-#[derive(Default)]
-pub(crate) struct Footprint(BTreeMap<ArrayIndex, FootprintEntry>);
-
-struct FootprintEntry {
-    borrow: Borrow,
-    range: Range<usize>,
-    access: Access,
-}
-
-impl Footprint {
-    pub(crate) fn add(&mut self, want: &BorrowRequest, borrow: impl FnOnce() -> Borrow) {
-        let first =
-            || FootprintEntry { borrow: borrow(), range: want.range.clone(), access: Access::Read };
-        let FootprintEntry { range, access, .. } =
-            self.0.entry(want.header.index).or_insert_with(first);
-        *range = range.start.min(want.range.start)..range.end.max(want.range.end);
-        if want.access != Access::Read {
-            *access = Access::Write;
-        }
-    }
-}
 
 /// Captured work that can be launched many times. Every array that it uses stays alive and in
 /// place until it drops. Made by [`Stream::capture`].
 pub struct Graph {
     /// The driver's graphs are not thread-safe.
     raw: Mutex<RawGraph>,
-    footprint: Footprint,
+    footprint: Vec<FootprintEntry>,
     memory: Arc<DeviceState>,
 }
 
@@ -61,6 +36,9 @@ impl Stream {
     /// or transfer to or from the host fail with [`Error::Capture`], as do guards that other
     /// threads take on this stream. No guard may be open on the stream beforehand. An array that is
     /// used only through an earlier [`Pin`](crate::Pin) is the caller's to keep and to order.
+    ///
+    /// A temporary whose first use inside is an [`overwrite`](crate::Array::overwrite) of all of it
+    /// gives its block to later such arrays once it is dropped or freed.
     ///
     /// An allocation inside may collect, and work that a `Drop` then queues on this stream is
     /// captured too; [`Heap::without_collection`](crate::Heap::without_collection) rules that out.
@@ -102,15 +80,7 @@ impl<'a> Capture<'a> {
             .map_err(|_| CAPTURING)?;
         // An upload turns into an open guard. Checking uploads first sees it as one or the other.
         let in_use = *stream.uses.lock() > 0;
-        let guarded = || {
-            stream.memory.table.iter().any(|header| {
-                let state = header.lock();
-                let mut on_stream =
-                    state.borrows.iter().filter(|record| record.stream == stream.reference);
-                on_stream.any(|record| matches!(record.holder, Holder::Guard(_)))
-            })
-        };
-        let begun = if in_use || guarded() {
+        let begun = if in_use || stream.memory.has_open_guard(stream.reference) {
             Err(Error::Capture("a guard is already open on the stream"))
         } else {
             stream.memory.order.begin_capture(stream.id())
@@ -128,15 +98,13 @@ impl<'a> Capture<'a> {
             return Err(Error::Forked);
         }
         let raw = order.end_capture(stream.id());
-        let footprint = mem::take(&mut *stream.footprint.lock());
+        let footprint = mem::take(&mut *stream.footprint.lock()).into_entries();
         // A guard or pin may outlive the capture, and it has not waited yet.
-        for FootprintEntry { borrow, .. } in footprint.0.values() {
+        for FootprintEntry { borrow, .. } in &footprint {
             let state = borrow.header.lock();
             let mut fences = state.usage.all();
             // Other streams' guards and pins that are still open have not stamped their work yet.
-            for record in state.borrows.iter().filter(|record| record.holder != Holder::Graph) {
-                fences.add(order.stamp(record.stream.id));
-            }
+            state.borrows.groups().for_each(|group| fences.add(order.stamp(group.stream.id)));
             drop(state);
             let ordered =
                 order.wait_all(stream.id(), &fences).or_else(|_| order.finish_all(&fences));
@@ -163,8 +131,10 @@ impl Graph {
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let stream_state = stream.state(&self.memory)?;
         stream_state.refuse_capture()?;
-        let wants: Vec<_> = (self.footprint.0.values())
-            .map(|FootprintEntry { borrow, range, access }| BorrowRequest {
+        let wants: Vec<_> = self
+            .footprint
+            .iter()
+            .map(|FootprintEntry { borrow, range, access, .. }| BorrowRequest {
                 header: &borrow.header,
                 range: range.clone(),
                 access: *access,
@@ -190,6 +160,6 @@ impl Drop for Graph {
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("arrays", &self.footprint.0.len()).finish()
+        f.debug_struct("Graph").field("arrays", &self.footprint.len()).finish()
     }
 }

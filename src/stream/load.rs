@@ -2,45 +2,40 @@
 
 use super::state::StreamState;
 use crate::error::Result;
-use crate::memory::{DeviceState, Request, WaitState};
+use crate::memory::{DeviceState, Effort, Request, WaitState};
 use crate::nursery::Offer;
 use crate::space::{ArrayIndex, Fenced, Fit};
 
-impl Request<'_, '_> {
-    /// Runs `obtain` on a request for a block that no guard will hold.
+impl<'a, 'm> Request<'a, 'm> {
+    /// A request for a block that no guard will hold.
     #[inline]
-    pub(crate) fn unguarded<R>(
+    pub(crate) fn new(
         len: usize,
-        fit: Fit,
-        stream: &StreamState,
         owner: ArrayIndex,
-        obtain: impl FnOnce(&mut Request) -> R,
-    ) -> R {
-        let (wait, release_guards) = (&mut WaitState::new(&stream.memory), &mut || ());
-        obtain(&mut Request {
-            len,
-            stream: stream.id(),
-            owner,
-            fit,
-            for_guard: false,
-            wait,
-            release_guards,
-        })
+        stream: &StreamState,
+        wait: &'a mut WaitState<'m>,
+    ) -> Self {
+        let (stream, fit, effort) = (stream.id(), Fit::Quick, Effort::Full);
+        Self { len, stream, owner, fit, for_guard: false, wait, effort, returning: 0 }
     }
 }
 
-/// A block for a request, from the stream's nursery or else from the allocator.
-pub(crate) fn obtain(stream: &StreamState, request: &mut Request) -> Result<Fenced> {
-    let reused = match stream.memory.nurseries.take(stream.id(), request.len, false) {
-        Offer::Block(dead) => stream.memory.pool().reassign(dead, request.owner),
-        _ => None,
-    };
-    let obtained = reused.map_or_else(|| stream.allocator.obtain(request), Ok);
-    stream.memory.with_log(|log, driver| match obtained {
-        Ok(_) => log.allocated(request.owner, request.len, stream.id(), driver),
-        Err(_) => log.failed(request.len, stream.id(), driver),
-    });
-    obtained
+impl StreamState {
+    /// A block for a request, from this stream's nursery or else from the allocator.
+    pub(crate) fn obtain(&self, request: &mut Request) -> Result<Fenced> {
+        let memory = &*self.memory;
+        let reused = match memory.nurseries.take(self.id(), request.len, false) {
+            Offer::Block(dead) => memory.pool().reassign(dead, request.owner),
+            _ => None,
+        };
+        let obtained = reused.map_or_else(|| self.allocator.obtain(request), Ok);
+        memory.with_log(|log, driver| match obtained {
+            Ok(_) => log.allocated(request.owner, request.len, self.id(), driver),
+            Err(_) if request.effort == Effort::Brief => {}
+            Err(_) => log.failed(request.len, self.id(), driver),
+        });
+        obtained
+    }
 }
 
 /// A block that goes back if it turns out not to be needed.

@@ -1,7 +1,9 @@
 //! Streams, and what is ordered on them: borrows of arrays, and graphs.
 
 mod borrow;
+mod borrow_set;
 mod fast_path;
+mod footprint;
 mod graph;
 mod load;
 mod raw_guard;
@@ -14,7 +16,7 @@ use cudarc::driver::CudaStream;
 
 pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
 pub use self::graph::Graph;
-pub(crate) use self::load::{UnusedBlock, obtain};
+pub(crate) use self::load::UnusedBlock;
 pub(crate) use self::raw_guard::{RawGuard, RawGuards};
 use self::state::ThreadStream;
 pub(crate) use self::state::{StreamState, StreamUse};

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::graph::Footprint;
+use super::footprint::Footprint;
 use crate::backend::RawStream;
 use crate::error::{Error, Result};
 use crate::memory::{BlockAllocator, DeviceState};

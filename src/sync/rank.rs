@@ -15,6 +15,8 @@ pub(crate) enum Rank {
     Pool,
     /// The eviction policy's candidates.
     Victims,
+    /// A capture's search for open guards.
+    GuardedVisit,
     /// What a capture has used. Adding an array borrows it.
     Footprint,
     /// The streams behind CUDA's per-thread stream.
@@ -25,6 +27,10 @@ pub(crate) enum Rank {
     Transit,
     /// One array's state.
     Array,
+    /// The arrays that may have open guards.
+    GuardedList,
+    /// The arrays whose blocks a capture could reuse.
+    DeadTemporaries,
     /// One stream's dead blocks.
     Nursery,
     /// The blocks that other threads have dropped for that stream.

@@ -1,5 +1,7 @@
 //! What must hold between operations. None of it waits for the device.
 
+use std::mem;
+
 use gpugc::Stats;
 
 use crate::model::{ALIGNMENT, Access, Span};
@@ -19,11 +21,19 @@ impl World<'_> {
         for view in self.arrays.iter().chain(&self.knots.views()) {
             seen[view.span.store] = Some(view.array.is_resident());
         }
+        for id in (0..held.len()).filter(|&id| held[id]) {
+            self.model.stores[id].shares_block |= self.may_share_its_block(id);
+        }
+        // An overwrite that fails in a capture leaves an unused array without a block.
+        let backed_out = mem::take(&mut self.failed_in_capture);
         for (id, store) in self.model.stores.iter_mut().enumerate() {
-            let resident = seen[id].unwrap_or(held[id]);
+            // A capture may take the block of a temporary that was freed, and goes on holding it.
+            let resident =
+                seen[id].unwrap_or(held[id]) || store.freed && held[id] && store.shares_block;
             assert!(resident || !held[id], "array {id} is held, but not resident");
             assert!(!resident || held[id] || !store.freed, "array {id} is freed, but resident");
-            if store.resident && !resident && seen[id].is_some() && !store.dismissed {
+            if store.resident && !resident && seen[id].is_some() && !store.dismissed && !backed_out
+            {
                 assert!(!self.settings.no_eviction, "array {id} was evicted with eviction off");
                 self.totals.evictions_under_pressure += 1;
                 store.evicted = true;
@@ -39,8 +49,7 @@ impl World<'_> {
     pub(crate) fn audit(&mut self) -> Stats {
         self.observe();
         let (stats, model) = (self.rig.rt.stats(), &self.model);
-        let resident = (0..model.stores.len()).filter(|&store| model.stores[store].resident);
-        let live: usize = resident.map(|store| model.block_bytes(store)).sum();
+        let live = self.live_bytes();
         let budget = self.budget * model.page;
         assert_eq!((stats.live_bytes, stats.budget_bytes), (live, budget), "{stats:?}");
         assert_eq!(live + stats.nursery_bytes + stats.free_bytes, stats.reserved_bytes);
@@ -52,16 +61,51 @@ impl World<'_> {
         self.peak = stats.peak_reserved_bytes;
 
         let spill_limit = self.settings.spill_limit.map_or(usize::MAX, |pages| pages * model.page);
-        let most_spilled = spill_limit.min(self.spillable()).min(stats.pinned_host_bytes);
+        // A reload may pass the limit by its own arrays, at most three here, and one victim.
+        let largest = (0..model.stores.len()).map(|store| model.block_bytes(store)).max();
+        let overdraft =
+            if self.settings.spill_limit == Some(0) { 0 } else { 4 * largest.unwrap_or(0) };
+        let on_host = stats.pinned_host_bytes + stats.pageable_host_bytes;
+        let most_spilled = spill_limit.saturating_add(overdraft).min(self.spillable()).min(on_host);
+        self.totals.pageable_spills += u64::from(stats.spilled_bytes > stats.pinned_host_bytes);
         assert!(stats.spilled_bytes <= most_spilled, "{stats:?}");
         assert!(stats.nursery_hits <= stats.allocations, "{stats:?}");
         assert!(stats.cleanup_errors == 0 || self.faults.ever_fired(), "{stats:?}");
         if let Some(simulator) = &self.rig.simulator {
             let usage = simulator.usage(0);
-            let counted = (stats.reserved_bytes, stats.pinned_host_bytes);
-            assert_eq!(counted, (usage.device_bytes, usage.pinned_bytes));
+            let beside = self.neighbour.as_ref().map_or(0, |(rt, _)| rt.stats().reserved_bytes);
+            let counted =
+                (stats.reserved_bytes + beside, stats.pinned_host_bytes, stats.pageable_host_bytes);
+            assert_eq!(counted, (usage.device_bytes, usage.pinned_bytes, usage.pageable_bytes));
         }
         stats
+    }
+
+    /// The bytes of the resident arrays' blocks, where those that share memory count it once.
+    pub(crate) fn live_bytes(&self) -> usize {
+        let model = &self.model;
+        let resident = (0..model.stores.len()).filter(|&store| model.stores[store].resident);
+        let (held, idle): (Vec<_>, Vec<_>) = resident.partition(|&store| self.is_held(store));
+        let mut blocks: Vec<_> = held.into_iter().map(|store| model.block(store)).collect();
+        blocks.sort_by_key(|block| block.start);
+        let (mut bytes, mut end) =
+            (idle.into_iter().map(|store| model.block_bytes(store)).sum(), 0);
+        for block in blocks {
+            bytes += block.end.saturating_sub(block.start.max(end));
+            end = end.max(block.end);
+        }
+        bytes
+    }
+
+    /// Whether the program is done with an array, so that a capture may reuse its block. Whether the
+    /// graph could do without its contents shows in the results of its launches.
+    pub(crate) fn may_share_its_block(&self, store: usize) -> bool {
+        let guarded = self
+            .guards
+            .iter()
+            .any(|held| held.access.span.store == store && held.access.span.len > 0);
+        let pinned = self.pins.iter().any(|pin| pin.span.store == store && pin.span.len > 0);
+        (self.model.stores[store].freed || self.handles(store) == 0) && !guarded && !pinned
     }
 
     /// The bytes of all the arrays that could have a spill.
@@ -108,7 +152,14 @@ impl World<'_> {
             }
             for &other in held.iter().filter(|&&other| other != id) {
                 let block = self.model.block(other);
-                assert!(end <= block.start || block.end <= start, "{id} overlaps array {other}");
+                if end > block.start && block.end > start {
+                    // A collection inside this call may have ended the other array.
+                    self.totals.cycles_collected_under_pressure += self.knots.sweep();
+                    let shared =
+                        self.may_share_its_block(other) || self.model.stores[id].shares_block;
+                    assert!(shared, "{id} overlaps array {other}");
+                    self.totals.temporaries_reused += 1;
+                }
             }
             held.push(id);
         }

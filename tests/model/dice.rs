@@ -78,6 +78,8 @@ const WEIGHTS: &[(u32, Decode)] = &[
     (3, |d| Op::Fail { call: Call::Any, nth: 1 + d.below(64) as u64 }),
     (2, |d| Op::Refuse { call: d.among(&REFUSABLE), nth: 1 + d.below(4) as u64 }),
     (2, |d| Op::ForeignMemory { pages: d.below(DEVICE_PAGES) }),
+    (2, |d| Op::Neighbour { pages: d.below(DEVICE_PAGES) }),
+    (8, |d| Op::Temporaries { cells: d.cells(), to: d.part(), on: d.byte() }),
     (1, |d| Op::Pause(d.flip())),
 ];
 

@@ -59,9 +59,12 @@ impl Faults {
         self.plans.iter().any(|plan| !plan.refusal && self.has_fired(plan))
     }
 
-    /// Whether memory has been refused during this operation.
+    /// Whether device memory may have been refused during this operation. A refusal to page-lock
+    /// excuses nothing.
     pub(crate) fn refused(&self) -> bool {
-        self.plans.iter().any(|plan| plan.refusal && self.has_fired(plan))
+        self.plans
+            .iter()
+            .any(|plan| plan.refusal && plan.call != Call::AllocatePinned && self.has_fired(plan))
     }
 
     pub(crate) fn ever_fired(&self) -> bool {

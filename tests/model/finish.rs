@@ -47,6 +47,7 @@ impl World<'_> {
             .chain(boxed(self.guards).chain(boxed(self.pins)).chain(boxed(self.graphs)))
             .chain(boxed(self.buffers).chain(boxed(self.streams)).chain(boxed(vec![self.knots])))
             .chain(boxed(self.resources).chain(boxed(self.kinds)))
+            .chain(boxed(Vec::from_iter(self.neighbour)))
             .collect();
         // The runtime's handle either drops among the rest or stays to report.
         let mut rig = Some(self.rig);
@@ -59,6 +60,7 @@ impl World<'_> {
             let stats = rig.rt.stats();
             assert_eq!((stats.reserved_bytes, stats.pinned_host_bytes), (0, 0), "{stats:?}");
             assert_eq!(stats.resource_bytes, 0, "{stats:?}");
+            assert_eq!((stats.pageable_host_bytes, stats.host_data_bytes), (0, 0), "{stats:?}");
             assert!(stats.cleanup_errors == 0 || self.faults.ever_fired(), "{stats:?}");
         }
         self.ledger.check(false);

@@ -10,7 +10,7 @@ use gpugc::{Backend, Error, Graph};
 
 use crate::handles::View;
 use crate::model::{Access, Effect, Span};
-use crate::op::Op;
+use crate::op::{Op, Part, Source};
 use crate::verdict::{Forecast, Refusal};
 use crate::world::{Queue, World, pick, push};
 
@@ -142,6 +142,26 @@ impl World<'_> {
             Ok(graph) => push(&mut self.graphs, Captured { graph, script }, MOST_GRAPHS),
             Err(Stop::Failed(error)) => _ = self.judge::<()>(Err(error), Forecast::only(refusal)),
             Err(Stop::Abandoned) => {}
+        }
+        Some(())
+    }
+
+    /// Makes a few temporaries in turn, and mixes each into an array before it is dropped.
+    pub(crate) fn temporaries(&mut self, cells: usize, to: Part, on: &Rc<Queue>) -> Option<()> {
+        for cells in [cells, cells / 2 + 1, cells] {
+            let last = self.model.stores.len();
+            self.new_array(Source::Filled, cells, on);
+            let position = self.arrays.iter().position(|view| view.span.store == last)?;
+            if self.is_abandoning() {
+                break;
+            }
+            self.observe();
+            self.mix(to, Part(position as u8, None), on);
+            self.arrays.remove(position);
+            self.observe();
+            if self.is_abandoning() {
+                break;
+            }
         }
         Some(())
     }

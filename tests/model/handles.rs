@@ -68,7 +68,9 @@ impl World<'_> {
             }
             return Some(());
         };
-        assert_eq!(array.is_resident(), len > 0 && !matches!(source, Source::Host));
+        // In a capture, an array may wait for the block of a dead temporary.
+        let resident = len > 0 && !matches!(source, Source::Host);
+        assert!(array.is_resident() == resident || resident && self.is_capturing(on));
         let view = View { array, span };
         match source {
             Source::Blank => {}
@@ -117,11 +119,12 @@ impl World<'_> {
         let View { array, span } = &self.arrays[pick(&self.arrays, array)?];
         let watched = self.weak.iter().any(|(_, weak)| weak.store == span.store);
         let unique = self.handles(span.store) == 1 && !watched && !self.is_held(span.store);
-        assert_eq!(array.is_unique(), unique, "uniqueness of {span:?}");
+        let may_be_released = self.model.stores[span.store].shares_block;
+        assert!(array.is_unique() == unique || may_be_released, "uniqueness of {span:?}");
         Some(())
     }
 
-    fn handles(&self, store: usize) -> usize {
+    pub(crate) fn handles(&self, store: usize) -> usize {
         let spans = self.arrays.iter().map(|view| view.span).chain(self.knots.spans());
         spans.filter(|span| span.store == store).count()
     }
@@ -133,7 +136,10 @@ impl World<'_> {
         } else {
             array.unsafe_free()
         }
-        assert_eq!(array.is_resident(), self.is_held(span.store));
+        assert!(
+            array.is_resident() == self.is_held(span.store)
+                || self.model.stores[span.store].shares_block
+        );
         let store = &mut self.model.stores[span.store];
         store.freed |= discard || !store.original;
         store.dismissed = true;

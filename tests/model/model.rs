@@ -22,6 +22,8 @@ pub(crate) struct Store {
     /// The program has asked for it to leave the device.
     pub(crate) dismissed: bool,
     pub(crate) evicted: bool,
+    /// Only captures hold it, and one may have given its block to a later array.
+    pub(crate) shares_block: bool,
     /// Where its block was last seen, if it has been resident since.
     pub(crate) address: Option<usize>,
 }

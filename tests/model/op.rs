@@ -211,5 +211,14 @@ pub(crate) enum Op {
     ForeignMemory {
         pages: usize,
     },
+    /// Another runtime on the device allocates, and drops at once.
+    Neighbour {
+        pages: usize,
+    },
+    Temporaries {
+        cells: usize,
+        to: Part,
+        on: u8,
+    },
     Pause(bool),
 }

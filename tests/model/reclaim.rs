@@ -70,6 +70,9 @@ impl World<'_> {
         assert_eq!(report.evicted_bytes, after.evicted_bytes - before.evicted_bytes);
         let gone = before.live_bytes - after.live_bytes;
         assert_eq!(report.collected_bytes + report.evicted_bytes, gone, "{report:?}");
+        let model = &self.model;
+        let away = (0..model.stores.len()).filter(|&store| !model.stores[store].resident);
+        assert!(after.spilled_bytes <= away.map(|store| model.block_bytes(store)).sum());
         assert!(evict_all || report.evicted_bytes == 0);
         if self.settings.slabs || self.faults.refused() {
             return Some(());

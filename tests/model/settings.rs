@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     pub(crate) budget: usize,
     pub(crate) no_eviction: bool,
     pub(crate) slabs: bool,
+    /// Whether the simulated device shares the host's memory, and so reports none as free.
+    pub(crate) integrated: bool,
     /// Whether resources take from the budget. Most cases leave all of it to the arrays.
     pub(crate) charges: bool,
     pub(crate) nursery_limit: Option<usize>,
@@ -33,12 +35,12 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn strategy() -> impl Strategy<Value = Self> {
         let limits = (option::weighted(0.4, 0..8usize), option::weighted(0.2, 0..40usize));
-        let flags = (weighted(0.25), weighted(0.15), weighted(0.3));
+        let flags = (weighted(0.25), weighted(0.15), weighted(0.3), weighted(0.1));
         (any::<u64>(), BUDGETS, flags, limits, 1..8usize).prop_map(
             |(
                 seed,
                 budget,
-                (no_eviction, slabs, charges),
+                (no_eviction, slabs, charges, integrated),
                 (nursery_limit, spill_limit),
                 audit_period,
             )| Self {
@@ -46,6 +48,7 @@ impl Settings {
                 budget,
                 no_eviction,
                 slabs,
+                integrated,
                 charges,
                 nursery_limit,
                 spill_limit,
@@ -62,7 +65,8 @@ impl Settings {
         let probe = if backend == Backend::Sim { Backend::Host } else { backend };
         let page = smallest(probe).build().unwrap().stats().page_bytes;
         let simulator = (backend == Backend::Sim).then(|| {
-            let builder = Simulator::builder().seed(self.seed).granularity(page);
+            let builder =
+                Simulator::builder().seed(self.seed).granularity(page).integrated(self.integrated);
             builder.memory(DEVICE_PAGES * page).build().unwrap()
         });
         // There is no other thread to wait for.
@@ -76,9 +80,7 @@ impl Settings {
         if let Some(pages) = self.nursery_limit {
             builder = builder.nursery_limit(pages * page);
         }
-        if let Some(pages) = self.spill_limit {
-            builder = builder.spill_limit(pages * page);
-        }
+        builder = builder.spill_limit(self.spill_limit.map_or(1 << 40, |pages| pages * page));
         (Rig::around(builder.build().unwrap(), simulator), page)
     }
 }

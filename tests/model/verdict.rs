@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use gpugc::{Error, OutOfMemory, Result};
 
-use crate::model::{ALIGNMENT, Access};
+use crate::model::Access;
 use crate::world::{Queue, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub(crate) enum Refusal {
 #[derive(Debug)]
 pub(crate) struct Forecast {
     pub(crate) refusal: Option<Refusal>,
-    /// The stores that the call makes resident, in order.
+    /// The stores that the call makes resident.
     pub(crate) needs: Vec<usize>,
 }
 
@@ -44,12 +44,10 @@ impl World<'_> {
             self.disturb_pins(access.span, queue);
             let mut open = self.guards.iter().map(|held| &held.access).chain(&accesses[..position]);
             if self.model.stores[access.span.store].freed {
-                forecast.refusal = Some(Refusal::Freed);
+                forecast.refusal.get_or_insert(Refusal::Freed);
+                continue;
             } else if open.any(|other| other.conflicts_with(access)) {
-                forecast.refusal = Some(Refusal::Conflict);
-            }
-            if forecast.refusal.is_some() {
-                break;
+                forecast.refusal.get_or_insert(Refusal::Conflict);
             }
             forecast.needs.extend((access.span.len > 0).then_some(access.span.store));
         }
@@ -74,6 +72,7 @@ impl World<'_> {
             }
             Err(error) => error,
         };
+        self.failed_in_capture |= self.recording.is_some();
         let refusal = match &error {
             Error::Freed => Some(Refusal::Freed),
             Error::Conflict => Some(Refusal::Conflict),
@@ -87,7 +86,10 @@ impl World<'_> {
                 self.totals.predicted_errors += 1;
             }
             Error::Driver { .. } if self.faults.failed() => self.totals.injected_errors += 1,
-            Error::OutOfMemory(_) | Error::OutOfHostMemory { .. } if self.faults.refused() => {
+            // A failure in the other runtime may keep its memory from coming back.
+            Error::OutOfMemory(_)
+                if self.faults.refused() || self.neighbour.is_some() && self.faults.failed() =>
+            {
                 self.totals.injected_errors += 1;
             }
             Error::OutOfMemory(report) => self.judge_shortage(report, &forecast.needs),
@@ -101,19 +103,15 @@ impl World<'_> {
         let (model, page) = (&self.model, self.model.page);
         let is_request =
             |&store: &usize| model.block_bytes(store) == report.requested && !self.is_held(store);
-        let Some(position) = needs.iter().rposition(is_request) else {
-            panic!("the call needed no such block: {report}");
-        };
-        // The guards that the call took first are gone, and their addresses with them. Each counts
-        // for the most pages that a block of its size can touch.
-        let earlier: BTreeSet<_> =
-            needs[..position].iter().filter(|&&s| !self.is_held(s)).collect();
-        let straddled = |&store| (model.block_bytes(store) + page - ALIGNMENT).div_ceil(page);
-        let touched = self.touched_pages() + earlier.into_iter().map(straddled).sum::<usize>();
-        let requested = report.requested.div_ceil(page);
+        assert!(needs.iter().any(is_request), "the call needed no such block: {report}");
+        // The call must succeed if its blocks fit end to end, beside the pages that others hold.
+        let unheld: BTreeSet<_> = needs.iter().filter(|&&store| !self.is_held(store)).collect();
+        self.totals.shortages_of_several += u64::from(unheld.len() > 1);
+        let together: usize = unheld.into_iter().map(|&store| model.block_bytes(store)).sum();
+        let (requested, touched) = (together.div_ceil(page), self.touched_pages());
         let allowed = self.uncharged_pages().min(self.faults.device_pages());
         self.judge_room(report, requested, touched, allowed);
-        if requested <= self.budget {
+        if together <= self.budget * page {
             self.knots.assert_no_garbage();
         }
     }

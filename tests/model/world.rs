@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 use std::slice::Iter;
 
-use gpugc::{Backend, Stream, WeakArray};
+use gpugc::{Backend, Runtime, Stream, WeakArray};
 
 use crate::faults::Faults;
 use crate::foreign::Garbage;
@@ -49,6 +49,9 @@ pub(crate) struct World<'t> {
     pub(crate) ledger: Ledger,
     pub(crate) streams: Vec<Rc<Queue>>,
     pub(crate) recording: Option<Recording>,
+    pub(crate) failed_in_capture: bool,
+    /// Another runtime on the same simulated device.
+    pub(crate) neighbour: Option<(Runtime, Stream)>,
     pub(crate) rig: Rig,
     pub(crate) faults: Faults,
     pub(crate) model: Model,
@@ -94,6 +97,8 @@ impl World<'_> {
             ledger: Ledger::default(),
             streams: vec![first(0), first(usize::MAX)],
             recording: None,
+            failed_in_capture: false,
+            neighbour: None,
             faults: Faults::new(rig.simulator.clone(), page),
             rig,
             model: Model::new(page),
@@ -113,7 +118,11 @@ impl World<'_> {
         let Some(&op) = ops.next() else { return false };
         self.now += 1;
         self.rig.micros = MICROS[self.seed() as usize % MICROS.len()];
+        let beside =
+            |world: &Self| world.neighbour.as_ref().map(|(rt, _)| rt.stats().reserved_bytes);
+        let before = beside(self);
         let applied = self.dispatch(op, ops).is_some();
+        self.totals.taken_from_the_neighbour += u64::from(beside(self) < before);
         self.totals.operations += u64::from(applied);
         self.observe();
         if self.now.is_multiple_of(self.settings.audit_period) && !self.is_abandoning() {
@@ -196,6 +205,8 @@ impl World<'_> {
             Op::Fail { call, nth } => self.faults.inject(call, nth, false),
             Op::Refuse { call, nth } => self.faults.inject(call, nth, true),
             Op::ForeignMemory { pages } => self.faults.set_foreign_memory(pages),
+            Op::Neighbour { pages } => self.neighbour(pages),
+            Op::Temporaries { cells, to, on } => self.temporaries(cells, to, &self.queue(on)),
             Op::Pause(paused) => self.rig.simulator.as_ref().map(|sim| sim.pause(paused)),
         }
     }
@@ -224,6 +235,20 @@ impl World<'_> {
                 || kind.is_some() && self.rig.rt.backend() != Backend::Host;
             push(&mut self.streams, Rc::new(Queue { stream, id: self.now, adopted }), MOST_STREAMS);
         }
+        Some(())
+    }
+
+    /// Leaves dead blocks in another runtime, which the promise makes no allowance for.
+    fn neighbour(&mut self, pages: usize) -> Option<()> {
+        let simulator = self.rig.simulator.as_ref()?;
+        if self.neighbour.is_none() {
+            let rt = Runtime::builder().environment(false).simulator(simulator);
+            let rt = rt.page_size(self.model.page).build().ok()?;
+            self.neighbour = Some((rt.clone(), rt.stream().ok()?));
+        }
+        let (rt, stream) = self.neighbour.as_ref()?;
+        // It may fail, and in trying it may make this runtime collect and evict.
+        drop(rt.zeros::<u8>(pages * self.model.page, stream));
         Some(())
     }
 

@@ -11,6 +11,9 @@ cases! { [sim, cuda]
     pressure_on_any_thread_does_not_invalidate_a_capture,
     what_a_capture_cannot_do_is_an_error_that_leaves_it_intact,
     an_abandoned_capture_leaves_the_stream_usable,
+    what_runs_under_a_budget_is_captured_under_it,
+    a_capture_reuses_no_block_whose_contents_a_launch_needs,
+    a_capture_sees_guards_that_were_opened_since_the_last_one,
 }
 cases! { [host] the_host_cannot_capture }
 
@@ -154,4 +157,81 @@ fn an_adopted_stream_that_starts_capturing_is_left_alone() {
     theirs.end_capture().unwrap();
     drop((array, own, theirs));
     rig.finish();
+}
+
+fn what_runs_under_a_budget_is_captured_under_it(backend: Backend) {
+    let rig = Rig::with_budget(backend, 10 * MIB).slow(100);
+    let (stream, other) = (rig.stream(), rig.stream());
+    let sum = rig.filled(64, 0, &stream).unwrap();
+    // Sizes that split and merge blocks. Some temporaries are dropped, and some freed.
+    let rounds = || (1..).zip([mib(4), mib(1), mib(3), mib(2) + 7, mib(4)].repeat(4));
+    let mut freed = Vec::new();
+    let graph = stream.capture(|| {
+        for (seed, len) in rounds() {
+            let (first, second) = (rig.filled(len, seed, &stream)?, rig.rt.alloc(len, &stream)?);
+            second.copy_from_array(&first, &stream)?;
+            drop(first);
+            rig.mix(&mut sum.write(&stream)?, &second.slice(..64)?.read(&stream)?, &stream)?;
+            if seed % 2 == 0 {
+                second.unsafe_free();
+                freed.push(second);
+            }
+        }
+        Ok::<_, Error>(())
+    });
+    let (graph, mut expected) = (graph.unwrap(), pattern(64, 0));
+    assert_eq!(rig.rt.stats().live_bytes, 8 * MIB + 256);
+    for launcher in [&stream, &other] {
+        graph.launch(launcher).unwrap();
+        rounds().for_each(|(seed, _)| support::mix(&mut expected, &pattern(64, seed)));
+    }
+    drop(graph);
+    drop(rig.filled(mib(9), 0, &stream).unwrap());
+    assert_words(&sum.to_vec(&stream).unwrap(), &expected);
+    drop((sum, freed, stream, other));
+    rig.finish();
+}
+
+fn a_capture_reuses_no_block_whose_contents_a_launch_needs(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let stream = rig.stream();
+    let (sum, constant) =
+        (rig.filled(64, 0, &stream).unwrap(), rig.filled(64, 1, &stream).unwrap());
+    let add =
+        |from: &gpugc::Array<u32>| rig.mix(&mut sum.write(&stream)?, &from.read(&stream)?, &stream);
+    let mut inputs = Vec::new();
+    let graph = stream.capture(|| {
+        add(&constant)?;
+        drop(constant);
+        add(&rig.filled(64, 2, &stream)?)?;
+        // These are filled from outside. An overwrite that fails does not make one a temporary.
+        inputs = vec![rig.rt.alloc(64, &stream)?, rig.rt.alloc(64, &stream)?];
+        assert!(stream.guards((inputs[1].overwriting(), inputs[1].reading())).is_err());
+        inputs.iter().try_for_each(add)
+    });
+    let (graph, mut expected) = (graph.unwrap(), pattern(64, 0));
+    (3..)
+        .zip(&inputs)
+        .for_each(|(seed, input)| input.copy_from(&pattern(64, seed), &stream).unwrap());
+    for _ in 0..2 {
+        graph.launch(&stream).unwrap();
+        (1..=4).for_each(|seed| support::mix(&mut expected, &pattern(64, seed)));
+    }
+    assert_words(&sum.to_vec(&stream).unwrap(), &expected);
+}
+
+fn a_capture_sees_guards_that_were_opened_since_the_last_one(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let (stream, other) = (rig.stream(), rig.stream());
+    let can_capture = |stream: &gpugc::Stream| stream.capture(|| Ok::<_, Error>(())).is_ok();
+    let old = rig.filled(64, 0, &stream).unwrap();
+    for _ in 0..3 {
+        // The second has the header of a dead array, which the fast path has already checked.
+        drop(rig.rt.alloc::<u32>(64, &stream).unwrap());
+        for array in [&old, &rig.rt.alloc(64, &stream).unwrap()] {
+            assert!(can_capture(&stream));
+            let _guard = array.read(&stream).unwrap();
+            assert!(can_capture(&other) && !can_capture(&stream) && !can_capture(&stream));
+        }
+    }
 }

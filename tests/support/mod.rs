@@ -287,7 +287,11 @@ impl Rig {
         self.rt.perform_gc().unwrap();
         let stats = self.rt.stats();
         assert_eq!(
-            (stats.reserved_bytes, stats.pinned_host_bytes, stats.cleanup_errors),
+            (
+                stats.reserved_bytes,
+                stats.pinned_host_bytes + stats.pageable_host_bytes,
+                stats.cleanup_errors
+            ),
             (0, 0, 0)
         );
         let simulator = self.simulator.clone();

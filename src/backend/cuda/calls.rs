@@ -181,12 +181,13 @@ unsafe impl Device for CudaDevice {
         let Transfer { direction, to, from, len } = copy;
         let stream = handle(stream.0);
         match direction {
-            Direction::Up => {
+            // A copy with pageable memory may wait, which a capture in the global mode forbids.
+            Direction::Up => beside_captures(|| {
                 driver!(cuMemcpyHtoDAsync_v2(to as u64, os::pointer(from).cast(), len, stream))
-            }
-            Direction::Down => {
+            }),
+            Direction::Down => beside_captures(|| {
                 driver!(cuMemcpyDtoHAsync_v2(os::pointer(to).cast(), from as u64, len, stream))
-            }
+            }),
             Direction::Within if to.abs_diff(from) >= len => {
                 driver!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, stream))
             }

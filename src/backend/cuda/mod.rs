@@ -106,8 +106,12 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
             check("cuMemGetAllocationGranularity", status)?;
         }
     }
-    Ok(DeviceInfo {
+    let integrated = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    let integrated = integrated.map_err(|e| error("cuDeviceGetAttribute", e))? != 0;
+    let info = DeviceInfo {
         name,
+        identity: Some(context.ordinal()),
+        integrated: false,
         memory: Some(memory),
         default_budget: memory,
         default_headroom: DEFAULT_HEADROOM,
@@ -116,7 +120,8 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
         addressable: false,
         immediate: false,
         backed: true,
-    })
+    };
+    Ok(if integrated { info.into_integrated(super::os::memory_limit()) } else { info })
 }
 
 fn location(context: &CudaContext) -> sys::CUmemLocation {

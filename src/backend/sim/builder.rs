@@ -17,6 +17,7 @@ pub struct SimulatorBuilder {
     pub(super) granularity: usize,
     pub(super) virtual_memory: bool,
     pub(super) backed: bool,
+    pub(super) integrated: bool,
 }
 
 impl Default for SimulatorBuilder {
@@ -28,6 +29,7 @@ impl Default for SimulatorBuilder {
             granularity: 2 << 20,
             virtual_memory: true,
             backed: true,
+            integrated: false,
         }
     }
 }
@@ -64,6 +66,12 @@ impl SimulatorBuilder {
     /// copies carry nothing and kernels are not run. Every check is still made.
     pub fn backed(self, backed: bool) -> Self {
         Self { backed, ..self }
+    }
+
+    /// Whether the devices share the host's memory, as a Jetson's does; by default they do not.
+    /// Such a device reports all that the page cache holds as used, which here is all that is free.
+    pub fn integrated(self, integrated: bool) -> Self {
+        Self { integrated, ..self }
     }
 
     /// Makes the simulator.

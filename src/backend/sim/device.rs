@@ -29,7 +29,10 @@ impl Simulator {
     /// Opens a device. All that open the same one share its context.
     pub(crate) fn open(&self, ordinal: usize) -> Result<SimDevice> {
         let settings = self.settings();
+        let context = self.context(ordinal)?;
         let info = DeviceInfo {
+            identity: Some(context),
+            integrated: false,
             name: format!("simulated device {ordinal}"),
             memory: Some(settings.memory),
             default_budget: settings.memory,
@@ -40,7 +43,8 @@ impl Simulator {
             immediate: false,
             backed: settings.backed,
         };
-        Ok(SimDevice { simulator: self.clone(), ordinal, context: self.context(ordinal)?, info })
+        let info = if settings.integrated { info.into_integrated(usize::MAX) } else { info };
+        Ok(SimDevice { simulator: self.clone(), ordinal, context, info })
     }
 }
 
@@ -126,7 +130,10 @@ unsafe impl Device for SimDevice {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        self.call(Call::FreeMemory, |gpu| Ok(gpu.memory.available()))
+        // On an integrated device, the page cache has taken whatever was free.
+        self.call(Call::FreeMemory, |gpu| {
+            Ok(if self.info.integrated { 0 } else { gpu.memory.available() })
+        })
     }
 
     fn reserve(&self, len: usize) -> Result<Option<Address>> {
@@ -154,11 +161,22 @@ unsafe impl Device for SimDevice {
     }
 
     fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>> {
-        self.obtain(Call::AllocatePinned, Kind::Pinned, len)
+        self.obtain(Call::AllocatePinned, Kind::PageLocked, len)
     }
 
     unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()> {
-        self.call(Call::FreePinned, |gpu| gpu.release(Kind::Pinned, address, len))
+        self.call(Call::FreePinned, |gpu| gpu.release(Kind::PageLocked, address, len))
+    }
+
+    /// It is not the driver's memory, so no planned failure or fault applies.
+    fn allocate_pageable(&self, len: usize) -> Result<Option<Address>> {
+        let obtain = |gpu: &mut Gpu| gpu.memory.obtain(Kind::Pageable, len);
+        self.simulator.lock().perform(self.ordinal, Call::AllocatePinned, obtain)
+    }
+
+    unsafe fn free_pageable(&self, address: Address, len: usize) -> Result<()> {
+        let release = |gpu: &mut Gpu| gpu.release(Kind::Pageable, address, len);
+        self.simulator.lock().perform(self.ordinal, Call::FreePinned, release)
     }
 
     fn host_access(&self, address: Address, len: usize, write: bool) -> Result<()> {

@@ -145,7 +145,7 @@ fn check_mapped(memory: &Memory, touch: &Touch, by: &str) -> Checked<()> {
         return Ok(());
     }
     let verb = if touch.write { "writes" } else { "reads" };
-    let side = if touch.side == Side::Pinned { "pinned" } else { "device" };
+    let side = if touch.side == Side::Host { "pinned" } else { "device" };
     violation!(
         "{by} {verb} {:#x?}, which is unmapped, freed or not this device's {side} memory",
         touch.range

@@ -15,14 +15,15 @@ const WINDOW: usize = 1 << 56;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
     Device,
-    Pinned,
+    Host,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Reservation,
     Slab,
-    Pinned,
+    PageLocked,
+    Pageable,
 }
 
 /// The addresses of at least one byte.
@@ -98,7 +99,7 @@ impl Memory {
         let (side, end) = match region.kind {
             Kind::Reservation => (Side::Device, *region.runs.range(..=range.start).next_back()?.1),
             Kind::Slab => (Side::Device, region.end),
-            Kind::Pinned => (Side::Pinned, region.end),
+            Kind::PageLocked | Kind::Pageable => (Side::Host, region.end),
         };
         (range.end <= end).then_some(side)
     }
@@ -125,7 +126,7 @@ impl Memory {
 
     fn place(&mut self, kind: Kind, len: usize) -> Option<(Address, Option<Mapping>)> {
         let granularity = self.settings.granularity;
-        if kind != Kind::Pinned && !self.settings.backed {
+        if matches!(kind, Kind::Reservation | Kind::Slab) && !self.settings.backed {
             let start = self.gap(self.cursor, len).or_else(|| self.gap(self.window, len))?;
             self.cursor = start + len;
             Some((start, None))
@@ -235,7 +236,8 @@ impl Memory {
         match kind {
             Kind::Reservation => &mut self.usage.reserved_address_bytes,
             Kind::Slab => &mut self.usage.device_bytes,
-            Kind::Pinned => &mut self.usage.pinned_bytes,
+            Kind::PageLocked => &mut self.usage.pinned_bytes,
+            Kind::Pageable => &mut self.usage.pageable_bytes,
         }
     }
 }

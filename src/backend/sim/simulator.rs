@@ -64,6 +64,8 @@ pub struct Usage {
     pub events: usize,
     /// Captured graphs.
     pub graphs: usize,
+    /// Ordinary host memory that a runtime uses in place of page-locked memory.
+    pub pageable_bytes: usize,
 }
 
 impl Simulator {

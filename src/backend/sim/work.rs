@@ -52,7 +52,7 @@ impl Work {
     pub(super) fn touches(&self) -> Checked<SmallVec<[Touch; 4]>> {
         match self {
             &Self::Copy(Transfer { direction, to, from, len }) => {
-                let side = |pinned| if direction == pinned { Side::Pinned } else { Side::Device };
+                let side = |pinned| if direction == pinned { Side::Host } else { Side::Device };
                 let source = Touch::new(from, len, side(Direction::Up), false)?;
                 let target = Touch::new(to, len, side(Direction::Down), true)?;
                 if source.overlaps(&target) && (to >= from || (to | from | len) % ALIGNMENT != 0) {
@@ -74,7 +74,9 @@ impl Work {
                     for &(address, len) in ranges.iter().filter(|&&(_, len)| len > 0) {
                         let touch = Touch::new(address, len, Side::Device, write)?;
                         if write && touches.iter().any(|other| other.overlaps(&touch)) {
-                            return Err(Stop::Failed(Error::Conflict));
+                            return Err(Stop::Failed(Error::conflict(
+                                "two arguments of a simulated kernel",
+                            )));
                         }
                         touches.push(touch);
                     }

@@ -1,16 +1,19 @@
 //! When to collect.
 //!
-//! Before memory grows, the young are collected if enough device bytes have been allocated since
-//! the last time. "Enough" is relative to what survived, so collections that yield little come ever
-//! more rarely, and it doubles while they take too much of the time. Garbage that died old shows
-//! as survivors, so once those have doubled the collection is a full one.
+//! Before memory grows, the young are collected if enough bytes have been allocated since the last
+//! time. "Enough" is relative to what survived, so collections that yield little come ever more
+//! rarely, and it doubles while they take too much of the time. Garbage that died old shows as
+//! survivors, so once those have doubled the collection is a full one. Device memory and host
+//! memory are paced separately, since much live data on one side must not let garbage pile up on
+//! the other.
 //!
-//! A collector that answers later, on its own thread or when polled, would be too late if it were
-//! asked only then: memory would grow a little at each request. So while there is one, the same
-//! test is also made every so many bytes, whether or not they came from the nursery.
+//! Host data never reaches the ladder. And a collector that answers later, on its own thread or
+//! when polled, would be too late if it were asked only there. So in those two cases the same test
+//! is also made every so many allocated bytes.
 //!
 //! A full collection that found nothing is not repeated, paced or under pressure, until that would
-//! take little of the time.
+//! take little of the time. While arrays are being evicted and collections find nothing, foreign
+//! collectors are run for ever fewer of the requests.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -24,30 +27,47 @@ use crate::pressure::ladder::Attempt;
 use crate::shim::sleep;
 use crate::thread;
 use crate::tuning::{
-    CHECKS_PER_STEP, COLLECTION_GRACE, COLLECTION_TIME_SHARE, COLLECTOR_NAP, GRACE_NAPS,
-    MOST_STEP_DOUBLINGS, NEGLIGIBLE_PAUSE, SLOW_COLLECTIONS_PER_DOUBLING, SMALLEST_COLLECTION_STEP,
+    CHECKS_PER_STEP, COLLECTION_GRACE, COLLECTION_TIME_SHARE, COLLECTOR_NAP, FEWEST_SKIPS,
+    GRACE_NAPS, MOST_STEP_DOUBLINGS, NEGLIGIBLE_PAUSE, SKIPPED_SHARE,
+    SLOW_COLLECTIONS_PER_DOUBLING, SMALLEST_COLLECTION_STEP,
 };
 
 #[derive(Default)]
 pub(crate) struct Pacer {
-    /// The running total of allocated bytes at the last collection.
-    allocated: u64,
-    survived: usize,
-    survived_full: usize,
+    device: Pace,
+    host: Pace,
     last_end: Option<Instant>,
     slow_in_a_row: u32,
     next_full: Option<Instant>,
-    /// Arrays have been evicted since a collection last freed anything.
+    /// Arrays have been evicted since a collection last freed device memory.
     pub(crate) evicting: bool,
+    /// How many requests were to go without a collection after the last one, and how many still
+    /// are.
+    skips: usize,
+    skips_left: usize,
 }
 
-/// The bytes of arrays and resources together.
-struct Gauge {
+/// One side's memory, as of the last collection.
+#[derive(Default)]
+struct Pace {
+    last: Level,
+    survived_full: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Level {
     held: usize,
-    /// The bytes of arrays alone.
-    live: usize,
     /// A running total.
     allocated: u64,
+}
+
+struct Gauge {
+    /// Arrays and resources.
+    device: Level,
+    /// The caller's data, spills and staging buffers.
+    host: Level,
+    /// The device bytes of arrays alone.
+    live: usize,
     budget: usize,
 }
 
@@ -66,7 +86,9 @@ impl Ladder {
             let budget = self.memory.pool().pages.limits.budget;
             self.check_every
                 .store(SMALLEST_COLLECTION_STEP.min(budget / 4) / CHECKS_PER_STEP, Relaxed);
-            if self.collectors.any_deferred() {
+            let on_host = self.memory.traffic.host_data.ever.load(Relaxed);
+            let host_has_grown = on_host > self.pacer.lock().host.last.allocated;
+            if host_has_grown || self.collectors.any_deferred() {
                 self.collect_if_due(&mut Attempt::new(bytes));
             }
         }
@@ -77,26 +99,51 @@ impl Ladder {
         if !self.collectors.any() {
             return false;
         }
-        let Gauge { allocated, budget, .. } = self.gauge();
+        let Gauge { device, host, budget, .. } = self.gauge();
         let deferred = self.collectors.any_deferred();
         let pacer = self.pacer.lock();
         let smallest = SMALLEST_COLLECTION_STEP.min(budget / 4);
         let doublings =
             (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_STEP_DOUBLINGS);
-        let mut step = smallest.max(pacer.survived / 2).saturating_mul(1 << doublings);
+        let step = |pace: &Pace| smallest.max(pace.last.held / 2).saturating_mul(1 << doublings);
+        let mut device_step = step(&pacer.device);
         if deferred {
             // Leave it time to answer before the budget is full.
-            step =
-                step.min(budget.saturating_sub(pacer.survived) / 2).max(smallest / CHECKS_PER_STEP);
+            let room = budget.saturating_sub(pacer.device.last.held);
+            device_step = device_step.min(room / 2).max(smallest / CHECKS_PER_STEP);
         }
-        if allocated.saturating_sub(pacer.allocated) < step as u64 {
+        if !(pacer.device.is_due(device, device_step) || pacer.host.is_due(host, step(&pacer.host)))
+        {
             return false;
         }
-        let full =
-            pacer.survived > 2 * pacer.survived_full + smallest && !pacer.too_soon_for_full();
+        let doubled = |pace: &Pace| pace.last.held > 2 * pace.survived_full + smallest;
+        let full = (doubled(&pacer.device) || doubled(&pacer.host)) && !pacer.too_soon_for_full();
         drop(pacer);
         self.collect(if full { Depth::Full } else { Depth::Young }, attempt);
         true
+    }
+
+    /// Whether this request should go without collecting, since that has lately found nothing. A
+    /// heap collects its young in microseconds, so this matters only if there is a foreign
+    /// collector.
+    pub(in crate::pressure) fn backs_off(&self, requested: usize) -> bool {
+        if !self.collectors.any() {
+            return false;
+        }
+        let budget = self.memory.pool().pages.limits.budget;
+        let mut pacer = self.pacer.lock();
+        if !pacer.evicting {
+            (pacer.skips, pacer.skips_left) = (0, 0);
+            return false;
+        }
+        let most = (budget / SKIPPED_SHARE / requested.max(1)).max(FEWEST_SKIPS);
+        if let Some(left) = pacer.skips_left.min(most).checked_sub(1) {
+            pacer.skips_left = left;
+            return true;
+        }
+        pacer.skips = (2 * pacer.skips + 1).min(most);
+        pacer.skips_left = pacer.skips;
+        false
     }
 
     /// Collects, unless the attempt has already had a full collection. Returns whether it did.
@@ -152,9 +199,9 @@ impl Ladder {
             attempt.asked = Some(asked);
         }
         self.resources.reap_finished();
-        let Gauge { held: survived, live, allocated, .. } = self.gauge();
-        let bytes = before.held.saturating_sub(survived);
-        self.pacer.lock().note(depth, start, bytes, survived, allocated);
+        let after = self.gauge();
+        let bytes = before.device.held.saturating_sub(after.device.held);
+        self.pacer.lock().note(depth, start, &before, &after);
         let (label, count) = match depth {
             Depth::Young => ("gc/young", &self.memory.traffic.young_collections),
             Depth::Full => ("gc/full", &self.memory.traffic.full_collections),
@@ -162,17 +209,20 @@ impl Ladder {
         count.fetch_add(1, Relaxed);
         event!(DEBUG, label, objects = objects, bytes = bytes);
         attempt.report.collected += bytes;
-        Yield { objects, bytes, array_bytes: before.live.saturating_sub(live) }
+        Yield { objects, bytes, array_bytes: before.live.saturating_sub(after.live) }
     }
 
     fn gauge(&self) -> Gauge {
-        let (mut pool, charges) = (self.memory.pool(), &self.resources.charges);
-        let nurseries = self.memory.nurseries.totals();
-        let live = pool.live_bytes(&self.memory, nurseries.bytes);
+        let (memory, charges) = (&*self.memory, &self.resources.charges);
+        let mut pool = memory.pool();
+        let (nurseries, data) = (memory.nurseries.totals(), &memory.traffic.host_data);
+        let live = pool.live_bytes(memory, nurseries.bytes);
+        let allocated = nurseries.hit_bytes + pool.taken_bytes + charges.ever();
+        let on_host = data.now.load(Relaxed) + memory.host_usage().used;
         Gauge {
-            held: live + charges.now(),
+            device: Level { held: live + charges.now(), allocated },
+            host: Level { held: on_host, allocated: data.ever.load(Relaxed) },
             live,
-            allocated: nurseries.hit_bytes + pool.taken_bytes + charges.ever(),
             budget: pool.pages.limits.budget,
         }
     }
@@ -183,14 +233,7 @@ impl Pacer {
         self.next_full.is_some_and(|next| Instant::now() < next)
     }
 
-    fn note(
-        &mut self,
-        depth: Depth,
-        start: Instant,
-        freed: usize,
-        survived: usize,
-        allocated: u64,
-    ) {
+    fn note(&mut self, depth: Depth, start: Instant, before: &Gauge, after: &Gauge) {
         let end = Instant::now();
         let pause = end - start;
         let since_last = self.last_end.replace(end).map(|last| end.saturating_duration_since(last));
@@ -198,14 +241,26 @@ impl Pacer {
             && since_last.is_some_and(|since| pause * COLLECTION_TIME_SHARE > since);
         self.slow_in_a_row =
             if slow { self.slow_in_a_row.saturating_add(1) } else { self.slow_in_a_row / 2 };
-        (self.survived, self.allocated) = (survived, allocated);
-        self.survived_full = self.survived_full.min(survived);
-        self.evicting &= freed == 0;
-        if depth == Depth::Young {
-            return;
+        self.device.note(depth, after.device);
+        self.host.note(depth, after.host);
+        let freed_on_device = after.device.held < before.device.held;
+        self.evicting &= !freed_on_device;
+        if depth == Depth::Full {
+            let wasted =
+                !freed_on_device && after.host.held >= before.host.held && pause > NEGLIGIBLE_PAUSE;
+            self.next_full = wasted.then(|| end + pause * COLLECTION_TIME_SHARE);
         }
-        self.survived_full = survived;
-        self.next_full =
-            (freed == 0 && pause > NEGLIGIBLE_PAUSE).then(|| end + pause * COLLECTION_TIME_SHARE);
+    }
+}
+
+impl Pace {
+    fn is_due(&self, now: Level, step: usize) -> bool {
+        now.allocated.saturating_sub(self.last.allocated) >= step as u64
+    }
+
+    fn note(&mut self, depth: Depth, level: Level) {
+        self.last = level;
+        self.survived_full =
+            if depth == Depth::Full { level.held } else { self.survived_full.min(level.held) };
     }
 }

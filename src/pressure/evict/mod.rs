@@ -13,10 +13,10 @@ use std::sync::Arc;
 pub(crate) use self::lru::Lru;
 use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{ArrayHeader, Backing, Contents, DeviceState, Holder, Pool, Residency};
+use crate::memory::{ArrayHeader, DeviceState, Pool, Residency};
 use crate::space::ArrayIndex;
 use crate::table::Table;
-use crate::tuning::EVICTION_SURPLUS_SHARE;
+use crate::tuning::{EVICTION_SURPLUS_SHARE, MOST_PASSED_OVER};
 
 /// Chooses which array to evict next. It is called under the pool's lock.
 pub(crate) trait EvictionPolicy: Send {
@@ -53,9 +53,26 @@ pub(crate) struct Eviction {
     dropped_clean_copies: bool,
     /// Arrays for which there was no room to spill.
     passed_over: Vec<ArrayIndex>,
+    /// The bytes of the spills that the request will bring back, and so can release. Victims may
+    /// take that much beyond the spill limit, since otherwise a full host and a full device could
+    /// not swap.
+    returning: usize,
+    /// No victims fit in that allowance, so one may cross its end.
+    may_cross_limit: bool,
 }
 
 impl Eviction {
+    pub(crate) fn new(returning: usize) -> Self {
+        Self { returning, ..Self::default() }
+    }
+
+    fn overdraft(&self, victim_len: usize) -> usize {
+        let crosses = self.returning > 0
+            && (self.may_cross_limit || self.passed_over.len() > MOST_PASSED_OVER);
+        // Even then, a spill may begin only below the end of the allowance.
+        if crosses { self.returning + victim_len - 1 } else { self.returning }
+    }
+
     pub(crate) fn has_begun(&self) -> bool {
         self.begun
     }
@@ -80,7 +97,8 @@ impl Ladder {
             && let Some((block_len, free_span)) = self.evict_one(pool, eviction, report)?
         {
             evicted += block_len;
-            if free_span >= len {
+            // The surplus is not worth a search through arrays that have no room to spill.
+            if free_span >= len || available + evicted >= len && !eviction.passed_over.is_empty() {
                 break;
             }
         }
@@ -121,24 +139,24 @@ impl Ladder {
             if header.handles() == 0 || state.block().is_none() {
                 continue;
             }
-            match state.evict(memory) {
+            let overdraft = eviction.overdraft(state.capacity);
+            match state.evict(overdraft, memory) {
                 Ok(Some(fenced)) => {
                     let len = fenced.block.len;
                     return Ok(Some((len, pool.pages.space.release(fenced, &memory.order))));
                 }
-                // A guard will soon end, so its array stays a candidate. A pinned one does not,
-                // since it could be in the way at every eviction.
-                Ok(None)
-                    if state.borrows.iter().all(|it| matches!(it.holder, Holder::Guard(_))) =>
-                {
+                // A pinned array stops being a candidate, since it could be in the way at every
+                // eviction. A guarded one is in use, and stays a candidate for later.
+                Ok(None) if state.is_pinned() => {}
+                Ok(None) => {
+                    header.touch();
                     pool.newly_resident.add(owner);
                 }
-                Ok(None) => {}
                 // Arrays that need no copy, or that no capturing stream has written, can still go.
+                // This one is a candidate again when the policy starts afresh.
                 Err(error @ (Error::OutOfHostMemory { .. } | Error::Capture(_))) => {
                     report.eviction_stopped.get_or_insert_with(|| error.to_string());
                     eviction.passed_over.push(owner);
-                    pool.newly_resident.add(owner);
                 }
                 Err(error) => return Err(error),
             }
@@ -160,18 +178,18 @@ impl Ladder {
             pool.newly_resident.restart(count);
             return true;
         }
-        if eviction.passed_over.is_empty() || mem::replace(&mut eviction.dropped_clean_copies, true)
-        {
+        if eviction.passed_over.is_empty() {
             return false;
         }
-        // The clean arrays that are still resident are borrowed and cannot be evicted, so their
-        // spills are of no use. Releasing those makes room for the arrays that were passed over.
-        for occupant in pool.pages.space.occupants() {
-            memory.with_header(&occupant, |_, state| {
-                if let Residency::Device(_, Contents::Clean(Backing::Spill(_))) = state.residency {
-                    state.residency.drop_backing(&memory.spills);
-                }
-            });
+        if !mem::replace(&mut eviction.dropped_clean_copies, true) {
+            // The clean arrays that are still resident are borrowed and cannot be evicted, so their
+            // spills are of no use. Releasing those makes room for the arrays that were passed
+            // over.
+            for occupant in pool.pages.space.occupants() {
+                memory.with_header(&occupant, |_, state| state.residency.drop_clean_spill(memory));
+            }
+        } else if eviction.returning == 0 || mem::replace(&mut eviction.may_cross_limit, true) {
+            return false;
         }
         add_candidates(victims, memory, eviction.passed_over.drain(..));
         true
