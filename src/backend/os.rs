@@ -1,6 +1,10 @@
 //! The host's virtual memory, and how much memory the process may have.
 
+use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
+
+use procfs_core::process::MountInfo;
+use procfs_core::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
 use super::Address;
 use crate::error::{Error, Result};
@@ -17,15 +21,55 @@ pub(crate) fn page_size() -> usize {
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }
 
-/// The machine's memory, or the container's limit if that is lower.
+/// The machine's memory, or the tightest limit of the process's control groups if that is lower.
 pub(crate) fn memory_limit() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     let pages = usize::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) });
     let physical = pages.map_or(4 << 30, |pages| pages.saturating_mul(page_size()));
-    ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-        .into_iter()
-        .filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok())
-        .fold(physical, usize::min)
+    let read = |file: &Path| String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into();
+    cgroup_limit(read).map_or(physical, |limit| limit.min(physical))
+}
+
+/// The tightest limit of the process's control groups and their ancestors, in cgroup v1 or v2.
+/// `read` gives a file's text, which is empty if there is no such file.
+fn cgroup_limit(read: impl Fn(&Path) -> String) -> Option<usize> {
+    let groups = ProcessCGroups::from_buf_read(read("/proc/self/cgroup".as_ref()).as_bytes());
+    let groups = groups.map_or(Vec::new(), |groups| groups.0);
+    // A container's own group is here even if `/proc` is hidden.
+    let mut directories = vec![PathBuf::from("/sys/fs/cgroup"), "/sys/fs/cgroup/memory".into()];
+    let mounts = read("/proc/self/mountinfo".as_ref());
+    for mount in mounts.lines().filter_map(|line| MountInfo::from_line(line).ok()) {
+        directories.extend(groups.iter().filter_map(|group| ancestors(group, &mount)).flatten());
+    }
+    let limit_of = |directory: &PathBuf| {
+        // Above `memory.high` the kernel throttles the group until it gives memory back.
+        let own = ["memory.max", "memory.high", "memory.limit_in_bytes"];
+        let own = own.map(|file| read(&directory.join(file)));
+        // Version 1 also reports the limit of ancestors that the mount does not show.
+        let stat = read(&directory.join("memory.stat"));
+        let inherited =
+            stat.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit"));
+        let limits = own.iter().map(String::as_str).chain(inherited);
+        limits.filter_map(|limit| limit.trim().parse().ok()).min()
+    };
+    directories.iter().filter_map(limit_of).min()
+}
+
+/// The directories from a group up to the mount point, if the mount shows the group's memory.
+fn ancestors(group: &ProcessCGroup, mount: &MountInfo) -> Option<Vec<PathBuf>> {
+    let shows_memory = match &*mount.fs_type {
+        "cgroup2" => group.hierarchy == 0,
+        "cgroup" => {
+            mount.super_options.contains_key("memory")
+                && group.controllers.iter().any(|controller| controller == "memory")
+        }
+        _ => false,
+    };
+    // The kernel writes these characters in octal, and systemd's names often have a backslash.
+    let unescape = |path: &str| PathBuf::from(path.replace(r"\040", " ").replace(r"\134", r"\"));
+    let below = Path::new(&group.pathname).strip_prefix(unescape(&mount.root)).ok()?;
+    let mount_point = unescape(mount.mount_point.to_str()?);
+    shows_memory.then(|| below.ancestors().map(|path| mount_point.join(path)).collect())
 }
 
 /// Addresses that fault when touched.
@@ -90,5 +134,65 @@ pub(crate) fn prefetch(_address: Address) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(_address));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const V1: &str = "40 36 0:36 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory";
+    const V2: &str = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate";
+
+    fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
+        let process = [("/proc/self/cgroup", groups), ("/proc/self/mountinfo", mounts)];
+        cgroup_limit(|path| {
+            let file = process.iter().chain(files).find(|(name, _)| Path::new(name) == path);
+            file.map_or(String::new(), |(_, text)| format!("{text}\n"))
+        })
+    }
+
+    #[test]
+    fn the_tightest_group_may_be_anywhere_up_the_path() {
+        for (groups, mount, top, file, unlimited) in [
+            ("0::/slurm/job/step", V2, "/sys/fs/cgroup", "memory.max", "max"),
+            ("0::/slurm/job/step", V2, "/sys/fs/cgroup", "memory.high", "max"),
+            (
+                "5:cpu:/other\n4:memory:/slurm/job/step\n0::/",
+                V1,
+                "/sys/fs/cgroup/memory",
+                "memory.limit_in_bytes",
+                "9223372036854771712",
+            ),
+        ] {
+            let paths = ["", "/slurm", "/slurm/job", "/slurm/job/step", "/other"];
+            let paths = paths.map(|group| format!("{top}{group}/{file}"));
+            for tightest in 0..4 {
+                let mut values = [unlimited, "9000", unlimited, "8000", "1"];
+                values[tightest] = "5000";
+                let files: Vec<_> = paths.iter().map(String::as_str).zip(values).collect();
+                assert_eq!(limit(groups, mount, &files), Some(5000), "{}", paths[tightest]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_mount_may_be_anywhere_and_show_part_of_the_hierarchy() {
+        let mounts = r"not a mount
+1 0 0:1 /a\134x2db /my\040groups rw - cgroup cgroup rw,cpu,memory
+2 0 0:1 /other /theirs rw - cgroup cgroup rw,cpu,memory";
+        let groups = r"4:cpu,memory:/a\x2db/job";
+        let own = ("/my groups/job/memory.limit_in_bytes", "700");
+        let unrelated = ("/theirs/memory.limit_in_bytes", "1");
+        assert_eq!(limit(groups, mounts, &[own, unrelated]), Some(700));
+        let hidden = ("/my groups/job/memory.stat", "rss 1\nhierarchical_memory_limit 600");
+        assert_eq!(limit(groups, mounts, &[own, hidden]), Some(600));
+    }
+
+    #[test]
+    fn missing_and_unreadable_files_set_no_limit() {
+        assert_eq!(limit("0::/job", V2, &[("/sys/fs/cgroup/job/memory.max", "max")]), None);
+        assert_eq!(limit("nonsense", "", &[]), None);
+        assert_eq!(limit("", "", &[("/sys/fs/cgroup/memory.max", "300")]), Some(300));
     }
 }
