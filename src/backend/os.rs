@@ -11,6 +11,8 @@ use crate::error::{Error, Result};
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) fn pointer(address: Address) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address)
@@ -72,7 +74,7 @@ fn ancestors(group: &ProcessCGroup, mount: &MountInfo) -> Option<Vec<PathBuf>> {
     shows_memory.then(|| below.ancestors().map(|path| mount_point.join(path)).collect())
 }
 
-/// Addresses that fault when touched.
+/// Addresses that fault when touched, until they are first committed.
 pub(crate) fn reserve(len: usize) -> Option<Address> {
     map_anywhere(len, libc::PROT_NONE)
 }
@@ -94,16 +96,31 @@ fn map_anywhere(len: usize, protection: i32) -> Option<Address> {
 ///
 /// The range is whole pages of a live reservation.
 pub(crate) unsafe fn commit(address: Address, len: usize) -> bool {
+    // The kernel would join small pages into a huge one, and so refill those that were given back.
+    #[cfg(target_os = "linux")]
+    if len < HUGE_PAGE {
+        // SAFETY: the caller owns the range. This is only advice, so a failure does no harm.
+        unsafe { libc::madvise(pointer(address).cast(), len, libc::MADV_NOHUGEPAGE) };
+    }
     // SAFETY: the caller owns the range.
     unsafe { libc::mprotect(pointer(address).cast(), len, READ_WRITE) == 0 }
 }
 
 /// Drops the memory behind reserved addresses.
 ///
+/// On Linux they stay accessible, as zeroes. Protecting them would split the mapping at each hole,
+/// and a process that reaches `vm.max_map_count` mappings cannot even start a thread.
+///
 /// # Safety
 ///
 /// The range is whole pages of a live reservation, and nothing refers to its contents.
 pub(crate) unsafe fn decommit(address: Address, len: usize) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the caller owns the range, and is done with its contents.
+    if unsafe { libc::madvise(pointer(address).cast(), len, libc::MADV_DONTNEED) } == 0 {
+        return Ok(());
+    }
+    // Linux refuses that advice for locked memory, and other systems may keep the pages despite it.
     let flags = ANONYMOUS | libc::MAP_FIXED;
     // SAFETY: the caller owns the range, so replacing its mapping disturbs nothing else.
     let start = unsafe { libc::mmap(pointer(address).cast(), len, libc::PROT_NONE, flags, -1, 0) };

@@ -29,6 +29,7 @@ mod layers;
 mod libraries;
 mod lifetimes;
 mod logging;
+mod mappings;
 mod ordering;
 mod placement;
 mod process;
