@@ -257,7 +257,11 @@ impl Builder {
                 (Box::new(simulator.open(self.device)?), Backend::Sim, None)
             }
             Backend::Auto | Backend::Cuda => match cuda() {
-                Err(Error::Unavailable(cause)) if self.backend == Backend::Auto => {
+                // Where there is a GPU, asking for one that is not there is a mistake to report.
+                Err(Error::Unavailable(cause))
+                    if self.backend == Backend::Auto
+                        && crate::backend::cuda::device_count().unwrap_or(0) == 0 =>
+                {
                     (Box::new(HostDevice::new()), Backend::Host, Some(cause))
                 }
                 opened => (Box::new(opened?), Backend::Cuda, None),

@@ -22,6 +22,7 @@ mod capture;
 mod collection;
 mod compaction;
 mod cudarc;
+mod driver;
 mod eviction;
 mod hooks;
 mod host_memory;
