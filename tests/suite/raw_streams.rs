@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gpugc::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use gpugc::sim::{Call, SimStream};
 use gpugc::{Backend, Error, Runtime};
 
@@ -12,6 +13,10 @@ cases! {
     a_raw_streams_owner_goes_with_its_last_pin_and_may_call_back_in,
     a_recorded_stream_that_is_then_added_waits,
     a_shared_hook_is_detached_on_another_thread,
+}
+cases! { [sim, cuda]
+    a_stream_that_is_recorded_and_added_in_its_capture_hides_no_earlier_write,
+    the_legacy_stream_is_left_alone_while_a_blocking_stream_captures,
 }
 cases! { [sim]
     pins_on_one_raw_stream_record_no_event_and_recording_a_stream_adds_no_wait,
@@ -109,6 +114,64 @@ fn a_recorded_stream_that_is_then_added_waits(backend: Backend) {
     let mut expected = pattern(mib(2), 1);
     support::step(&mut expected);
     assert_words(&array.to_vec(&own).unwrap(), &expected);
+}
+
+fn a_stream_that_is_recorded_and_added_in_its_capture_hides_no_earlier_write(backend: Backend) {
+    let rig = Rig::with_budget(backend, 2 * MIB);
+    let [pinner, writer, recorded, reader] = [(); 4].map(|()| rig.stream());
+    let array = rig.filled(mib(2), 1, &pinner).unwrap();
+    // The first read takes page-locked memory, which could wait for the writer by accident.
+    rig.check(&array, 1, &reader);
+    let mut pin = array.pin(&pinner).unwrap();
+    rig.clone().slow(50_000).fill(&mut array.write(&writer).unwrap(), 2, &writer).unwrap();
+
+    let waits = || rig.simulator.as_ref().map(|simulator| simulator.calls(Call::Wait));
+    let before = waits();
+    pin.record_stream(&recorded).unwrap();
+    let _graph = recorded
+        .capture(|| {
+            // This ends the recorded borrow, whose stream has waited for nothing.
+            pin.add_stream(&recorded).inspect(|()| assert_eq!(waits(), before))
+        })
+        .unwrap();
+    rig.check(&array, 2, &reader);
+}
+
+/// Runs `inside` while the per-thread stream captures, which bars the legacy stream.
+fn beside_a_blocking_capture(rig: &Rig, inside: impl FnOnce()) {
+    if let Some(simulator) = &rig.simulator {
+        let blocking = simulator.per_thread_stream(0).unwrap();
+        blocking.begin_capture().unwrap();
+        inside();
+        blocking.end_capture().unwrap();
+    } else {
+        let blocking = rig.rt.cuda().unwrap().per_thread_stream();
+        blocking.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+        inside();
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        blocking.end_capture(flags).unwrap();
+    }
+}
+
+fn the_legacy_stream_is_left_alone_while_a_blocking_stream_captures(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    // SAFETY: the null handle is the legacy stream, which is never destroyed.
+    let raw = unsafe { rig.rt.adopt_raw_stream(std::ptr::null_mut(), ()) }.unwrap();
+    let (adopted, own) = (rig.adopted(Adopted::Legacy).unwrap(), rig.stream());
+    let oldest = rig.filled(mib(4), 1, &raw).unwrap();
+    let idle = rig.filled(mib(4), 2, &own).unwrap();
+    beside_a_blocking_capture(&rig, || {
+        assert!(matches!(idle.read(&adopted), Err(Error::Capture(_))));
+        assert!(matches!(oldest.pin(&raw), Err(Error::Capture(_))));
+        assert!(matches!(oldest.read(&own), Err(Error::Capture(_))));
+        // Eviction passes over the array whose work it cannot wait for.
+        rig.check(&rig.filled(mib(4), 3, &own).unwrap(), 3, &own);
+        assert!(oldest.is_resident() && !idle.is_resident());
+    });
+    rig.check(&oldest, 1, &adopted);
+    rig.check(&idle, 2, &raw);
+    drop((oldest, idle, raw, adopted, own));
+    rig.finish();
 }
 
 fn other_streams_grow_and_evict_around_one_that_is_capturing(backend: Backend) {

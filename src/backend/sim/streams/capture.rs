@@ -10,8 +10,8 @@ use crate::backend::{RawGraph, RawStream};
 use crate::error::Error;
 
 /// An error that the real driver returns without harm to any capture.
-fn declined<T>(call: &'static str, cause: &str) -> Checked<T> {
-    Err(Stop::Failed(Error::Driver { call, cause: cause.into() }))
+fn declined<T>(error: Error) -> Checked<T> {
+    Err(Stop::Failed(error))
 }
 
 impl Streams {
@@ -32,7 +32,9 @@ impl Streams {
     pub(in crate::backend::sim) fn is_capturing(&self, stream: RawStream) -> Checked<bool> {
         let id = self.identify(stream)?;
         if self.legacy_is_barred(id) {
-            return declined("is_capturing", "a per-thread stream is capturing");
+            return declined(Error::Capture(
+                "the legacy stream cannot be used while a blocking stream captures",
+            ));
         }
         Ok(self.captures.contains_key(&id))
     }
@@ -40,7 +42,8 @@ impl Streams {
     pub(in crate::backend::sim) fn begin_capture(&mut self, stream: RawStream) -> Checked<()> {
         let id = self.identify(stream)?;
         if id == StreamId::Legacy {
-            return declined("begin_capture", "the legacy stream cannot be captured");
+            let cause = "the legacy stream cannot be captured".into();
+            return declined(Error::Driver { call: "begin_capture", cause });
         }
         self.forbid_capture(id)?;
         let graph = RawGraph(self.new_handle());

@@ -48,7 +48,8 @@ fn the_legacy_stream_stays_out_of_captures() {
     twins("capturing", |r, right| {
         assert!(matches!(r.begin_capture(RawStream::LEGACY), Err(Error::Driver { .. })));
         r.begin_capture(if right { r.a } else { RawStream::PER_THREAD })?;
-        assert_eq!(r.is_capturing(RawStream::LEGACY).is_ok(), right);
+        let answer = r.is_capturing(RawStream::LEGACY);
+        assert!(matches!((right, answer), (true, Ok(false)) | (false, Err(Error::Capture(_)))));
         r.write(r.slab, LEN, RawStream::LEGACY)
     });
 }
