@@ -137,20 +137,23 @@ fn a_plan_is_made_while_the_nursery_holds_the_whole_device(backend: Backend) {
 
 fn a_cublas_handle_takes_its_work_area_from_an_array(backend: Backend) {
     let rig = Rig::with_budget(backend, 16 * MIB);
-    let (stream, handles): (_, ResourceKind<CudaBlas>) =
-        (rig.stream(), rig.rt.resource_kind("cuBLAS", 1).unwrap());
+    let (stream, other) = (rig.stream(), rig.stream());
+    let handles: ResourceKind<CudaBlas> = rig.rt.resource_kind("cuBLAS", 1).unwrap();
     let make = || Ok::<_, Box<dyn std::error::Error>>(CudaBlas::new(stream.cuda()?.clone())?);
     let (matrix, square) =
         (rig.rt.array(vec![1f32, 2., 3., 4.]).unwrap(), rig.rt.zeros(4, &stream).unwrap());
-    for _ in 0..3 {
+    for stream in [&stream, &other, &stream] {
         let (handle, work) =
-            (handles.create(0, make).unwrap(), rig.rt.alloc::<u8>(4 * MIB, &stream).unwrap());
-        let blas = handle.guard(&stream).unwrap();
+            (handles.create(0, make).unwrap(), rig.rt.alloc::<u8>(4 * MIB, stream).unwrap());
+        let mut blas = handle.guard(stream).unwrap();
         let (from, mut to, work) =
             stream.guards((matrix.reading(), square.writing(), work.overwriting())).unwrap();
         let (from, config) = (from.cuda().unwrap(), two_by_two(1.));
-        // SAFETY: the work area is guarded for this call, and all three matrices are 2 by 2.
+        // SAFETY: the handle and the work area are guarded on this stream, and all three matrices
+        // are 2 by 2.
         unsafe {
+            // Setting the stream resets the workspace, so it comes first.
+            blas.set_stream(stream.cuda().unwrap().clone()).unwrap();
             sys::cublasSetWorkspace_v2(*blas.handle(), work.address() as _, work.len())
                 .result()
                 .unwrap();
