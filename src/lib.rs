@@ -53,8 +53,8 @@ mod tuning;
 
 pub use gpugc_collector::bare::Trace;
 pub use gpugc_collector::{
-    ByAddress, Closure, Collection, Depth, Gc, GcCell, GraphNode, Heap, HeapStats, Tracer, Weak,
-    WeakHeap, WeakMap, unsize,
+    ByAddress, Closure, Collection, Depth, Gc, GcCell, GraphNode, Heap, HeapStats, Remote, Request,
+    Tracer, Weak, WeakHeap, WeakMap, unsize,
 };
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};
