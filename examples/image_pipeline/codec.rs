@@ -4,7 +4,7 @@
 //! buffer for it. The decoder then writes straight into that buffer, unless the image is rotated.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -15,14 +15,38 @@ use image::{DynamicImage, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
 use crate::Result;
 use crate::stages::Shape;
 
-/// The format that a file's first bytes show, whatever its name.
-pub(crate) fn sniff(path: &Path) -> Result<ImageFormat> {
+/// Image formats that the `image` crate does not know, cameras' raw files among them.
+const OTHER_EXTENSIONS: [&str; 19] = [
+    "heic", "heif", "hif", "jxl", "jp2", "j2k", "jxr", "psd", "xcf", "svg", "dng", "cr2", "cr3",
+    "nef", "arw", "orf", "raf", "rw2", "pef",
+];
+
+fn first_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     File::open(path)?.take(16).read_to_end(&mut start)?;
-    match image::guess_format(&start) {
+    Ok(start)
+}
+
+/// The format that a file's first bytes show, whatever its name.
+pub(crate) fn sniff(path: &Path) -> Result<ImageFormat> {
+    match image::guess_format(&first_bytes(path)?) {
         Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) => Ok(format),
         _ => Err("not a PNG or JPEG file".into()),
     }
+}
+
+/// Whether a file's name or first bytes show an image of any format, readable here or not.
+pub(crate) fn is_image(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    let start = first_bytes(path).unwrap_or_default();
+    ImageFormat::from_extension(extension).is_some()
+        || OTHER_EXTENSIONS.iter().any(|other| extension.eq_ignore_ascii_case(other))
+        || image::guess_format(&start).is_ok()
+        // HEIF, JPEG XL and JPEG 2000 name themselves after the length of their first box.
+        || matches!(
+            start.get(4..12),
+            Some(b"ftypheic" | b"ftypheix" | b"ftypmif1" | b"JXL \r\n\x87\n" | b"jP  \r\n\x87\n")
+        )
 }
 
 pub(crate) struct Decoder {

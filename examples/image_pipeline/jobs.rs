@@ -41,11 +41,17 @@ pub(crate) fn generated(count: u32, saved: u32, out: &Path) -> Vec<Job> {
     (0..count).map(job).collect()
 }
 
-/// A job for each image among `inputs`. An input that gives none goes to `fail`, with the cause.
-pub(crate) fn from_files(inputs: &[PathBuf], out: &Path, mut fail: impl FnMut(String)) -> Vec<Job> {
+/// A job for each image among `inputs`. An input that gives none goes to `fail`, with the cause. A
+/// folder's images in other formats are added to `skipped`.
+pub(crate) fn from_files(
+    inputs: &[PathBuf],
+    out: &Path,
+    skipped: &mut Vec<PathBuf>,
+    mut fail: impl FnMut(String),
+) -> Vec<Job> {
     let mut files = Vec::new();
     for input in inputs {
-        match images_in(input) {
+        match images_in(input, skipped) {
             Ok(found) => files.extend(found),
             Err(cause) => fail(format!("{}: {cause}", input.display())),
         }
@@ -71,23 +77,34 @@ pub(crate) fn from_files(inputs: &[PathBuf], out: &Path, mut fail: impl FnMut(St
 }
 
 /// The file itself, or the images directly inside a folder.
-fn images_in(input: &Path) -> Result<Vec<PathBuf>> {
+fn images_in(input: &Path, skipped: &mut Vec<PathBuf>) -> Result<Vec<PathBuf>> {
     if fs::metadata(input)?.is_file() {
         return Ok(vec![input.to_owned()]);
     }
+    let entries = fs::read_dir(input)?.map(|entry| Ok(entry?.path()));
+    let mut paths = entries.collect::<Result<Vec<_>>>()?;
+    paths.sort();
     let mut images = Vec::new();
-    for entry in fs::read_dir(input)? {
-        let path = entry?.path();
+    for path in paths {
+        if path.exists() && !path.is_file() {
+            continue;
+        }
         // The name counts too, so that a damaged image or a broken link is reported.
         let named =
             matches!(ImageFormat::from_path(&path), Ok(ImageFormat::Png | ImageFormat::Jpeg));
-        if path.is_file() && (named || codec::sniff(&path).is_ok()) || named && !path.exists() {
+        if codec::sniff(&path).is_ok() || named && !is_sidecar(&path) {
             images.push(path);
+        } else if !is_sidecar(&path) && codec::is_image(&path) {
+            skipped.push(path);
         }
     }
     if images.is_empty() {
         return Err("the folder has no PNG or JPEG files".into());
     }
-    images.sort();
     Ok(images)
+}
+
+/// macOS keeps the metadata of `photo.jpg` in `._photo.jpg` on other systems' disks and in archives.
+fn is_sidecar(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"))
 }

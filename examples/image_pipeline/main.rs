@@ -90,7 +90,12 @@ fn run(options: &Options, log: &mut impl Write, complain: impl Fn(String) + Sync
         writeln!(log, "No input: generating 4K frames, and saving {which}")?;
         jobs::generated(count, saved, out)
     } else {
-        jobs::from_files(&options.inputs, out, fail)
+        let mut skipped = Vec::new();
+        let jobs = jobs::from_files(&options.inputs, out, &mut skipped, fail);
+        for path in skipped {
+            writeln!(log, "Skipping {}: only PNG and JPEG images are supported", path.display())?;
+        }
+        jobs
     };
     if jobs.is_empty() {
         return Ok(failed.into_inner());
@@ -153,7 +158,7 @@ fn summarise(end: &Stats, warm: &Stats, warm_up: usize, log: &mut impl Write) ->
     let (early, late) = (warm.driver_allocations, end.driver_allocations - warm.driver_allocations);
     writeln!(log, "Memory:")?;
     writeln!(log, "  peak reserved       {peak} of a budget of {budget}")?;
-    writeln!(log, "  pinned on the host  {}", Bytes(end.pinned_host_bytes))?;
+    writeln!(log, "  page-locked memory  {}", Bytes(end.pinned_host_bytes))?;
     writeln!(log, "  evicted             {}", Bytes(end.evicted_bytes))?;
     writeln!(log, "  nursery hit rate    {rate:.1}% ({hits} of {allocations} allocations)")?;
     writeln!(log, "  driver allocations  {late} after warm-up, {early} during it")?;

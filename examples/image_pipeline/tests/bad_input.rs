@@ -44,6 +44,38 @@ fn bad_files_are_named_and_skipped() {
 }
 
 #[test]
+fn a_folders_other_images_are_named_and_its_sidecars_are_not() {
+    let (folders, image) = (Folders::new(), picture(4, 4));
+    for name in ["photo.png", "._real.png"] {
+        folders.add(name, png(&image));
+    }
+    for name in ["._photo.jpg", "._photo.png", "._a.webp", ".DS_Store", "notes.txt"] {
+        folders.add(name, b"\0\x05\x16\x07\0\x02\0\0Mac OS X        ");
+    }
+    let others: [(&str, &[u8]); 7] = [
+        ("a.webp", b"RIFF\0\0\0\0WEBPVP8 "),
+        ("b.TIFF", b"II*\0"),
+        ("c.gif", b""),
+        ("d.HEIC", b""),
+        ("e.cr3", b""),
+        ("gif-by-content", b"GIF89a"),
+        ("heic-by-content", b"\0\0\0\x18ftypheic"),
+    ];
+    others.iter().for_each(|(name, contents)| folders.add(name, contents));
+    fs::create_dir(folders.path("in/folder.gif")).unwrap();
+
+    let outcome = folders.run(&[]);
+    assert_eq!(outcome.complaints, [""; 0]);
+    let skipped: Vec<_> = outcome.log.lines().filter(|line| line.starts_with("Skipping")).collect();
+    assert_eq!(skipped.len(), others.len(), "{skipped:#?}");
+    for (line, (name, _)) in skipped.iter().zip(others) {
+        assert!(line.contains(&format!("{name}: only PNG and JPEG")), "{line}");
+    }
+    assert!(outcome.log.contains("2 done, 0 failed"), "{}", outcome.log);
+    folders.assert_result("out/._real.png", &image);
+}
+
+#[test]
 fn an_output_that_cannot_be_written_is_reported() {
     let folders = Folders::new();
     folders.add("a.png", png(&picture(2, 2)));
