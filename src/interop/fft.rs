@@ -151,8 +151,30 @@ struct Failure(&'static str, cufftResult);
 impl Failure {
     /// Not `From`, since a feature that added one would change what callers' `?` can infer.
     fn into_error(self) -> Error {
-        Error::Driver { call: self.0, cause: format!("{:?}", self.1).into() }
+        // cuFFT may return a status that cudarc's enum lacks, which `Debug` could not print.
+        Error::Driver { call: self.0, cause: describe(self.1 as u32).into() }
     }
+}
+
+fn describe(status: u32) -> String {
+    use cufftResult::*;
+    let in_every_version = [
+        CUFFT_INVALID_PLAN,
+        CUFFT_ALLOC_FAILED,
+        CUFFT_INVALID_TYPE,
+        CUFFT_INVALID_VALUE,
+        CUFFT_INTERNAL_ERROR,
+        CUFFT_EXEC_FAILED,
+        CUFFT_SETUP_FAILED,
+        CUFFT_INVALID_SIZE,
+        CUFFT_UNALIGNED_DATA,
+        CUFFT_INVALID_DEVICE,
+        CUFFT_NO_WORKSPACE,
+        CUFFT_NOT_IMPLEMENTED,
+        CUFFT_NOT_SUPPORTED,
+    ];
+    let named = in_every_version.into_iter().find(|&named| named as u32 == status);
+    named.map_or_else(|| format!("status {status}"), |named| format!("{named:?}"))
 }
 
 fn check(call: &'static str, status: cufftResult) -> Result<(), Failure> {
