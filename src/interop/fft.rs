@@ -16,7 +16,7 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, Weak};
 
 use bytemuck::Pod;
 use cudarc::cufft::sys::{self, cufftResult, cufftType};
@@ -25,6 +25,7 @@ use gpugc_collector::{Trace, Tracer};
 use crate::array::Array;
 use crate::backend::os::pointer;
 use crate::error::{Error, Result};
+use crate::pressure::Ladder;
 use crate::resource::{Resource, ResourceKind};
 use crate::runtime::Runtime;
 use crate::space::Fit;
@@ -210,14 +211,14 @@ impl Planner {
     /// A new plan, destroyed some time after its last handle drops.
     pub fn plan<F: Scalar>(&self, spec: &Spec) -> Result<Plan<F>> {
         let lengths = spec.lengths()?;
-        Ok(Self::wrap(spec, lengths, self.plans.create(PLAN_BYTES, || self.make::<F>(spec))?))
+        Ok(self.wrap(spec, lengths, self.plans.create(PLAN_BYTES, || self.make::<F>(spec))?))
     }
 
     /// As [`plan`](Self::plan), from a cache of the most recently used. Each thread has its own
     /// entries, since two cannot run one plan at once.
     pub fn cached<F: Scalar>(&self, spec: &Spec) -> Result<Plan<F>> {
         let (lengths, key) = (spec.lengths()?, (spec.clone(), is_double::<F>(), thread::id()));
-        Ok(Self::wrap(spec, lengths, self.plans.cached(key, PLAN_BYTES, || self.make::<F>(spec))?))
+        Ok(self.wrap(spec, lengths, self.plans.cached(key, PLAN_BYTES, || self.make::<F>(spec))?))
     }
 
     fn make<F>(&self, spec: &Spec) -> Result<RawPlan> {
@@ -237,8 +238,14 @@ impl Planner {
         made.map_err(Failure::into_error)?
     }
 
-    fn wrap<F>(spec: &Spec, lengths: (usize, usize), raw: Resource<RawPlan>) -> Plan<F> {
-        Plan { raw, transform: spec.transform, lengths, scalar: PhantomData }
+    fn wrap<F>(&self, spec: &Spec, lengths: (usize, usize), raw: Resource<RawPlan>) -> Plan<F> {
+        Plan {
+            raw,
+            ladder: self.rt.weak_ladder(),
+            transform: spec.transform,
+            lengths,
+            scalar: PhantomData,
+        }
     }
 }
 
@@ -251,6 +258,8 @@ fn is_double<F>() -> bool {
 #[derive(Clone, Debug)]
 pub struct Plan<F> {
     raw: Resource<RawPlan>,
+    /// Not a `Runtime`, since a resource may own a plan. Any stream of the runtime keeps it alive.
+    ladder: Weak<Ladder>,
     transform: Transform,
     lengths: (usize, usize),
     scalar: PhantomData<fn() -> F>,
@@ -268,6 +277,7 @@ impl<F: Scalar> Plan<F> {
     }
 
     /// Queues the transform from one array to another that it does not overlap.
+    #[track_caller]
     pub fn run(&self, input: &Array<F>, output: &Array<F>, stream: &Stream) -> Result<()> {
         expect(input, self.input_len()).and(expect(output, self.output_len()))?;
         self.with_work_area(stream, |plan, work| {
@@ -288,6 +298,7 @@ impl<F: Scalar> Plan<F> {
 
     /// Queues the transform within one array, as long as the longer of input and output. Real data
     /// then has each row padded to the `2 * (n / 2 + 1)` scalars of its terms.
+    #[track_caller]
     pub fn run_in_place(&self, data: &Array<F>, stream: &Stream) -> Result<()> {
         expect(data, self.input_len().max(self.output_len()))?;
         self.with_work_area(stream, |plan, work| {
@@ -302,14 +313,21 @@ impl<F: Scalar> Plan<F> {
         self.raw.destroy()
     }
 
+    #[track_caller]
     fn with_work_area(
         &self,
         stream: &Stream,
         run: impl FnOnce(&RawPlan, &Array<u8>) -> Result<()>,
     ) -> Result<()> {
         let plan = self.raw.guard(stream)?;
-        let source = Location::caller();
-        run(&plan, &Array::allocate(stream.memory(), plan.work_bytes, Fit::Quick, stream, source)?)
+        let (memory, bytes) = (stream.memory(), plan.work_bytes);
+        if let Some(ladder) = self.ladder.upgrade() {
+            ladder.safepoint(bytes);
+        }
+        memory.sample();
+        let work = Array::allocate(memory, bytes, Fit::Quick, stream, Location::caller());
+        memory.sample();
+        run(&plan, &work?)
     }
 
     /// # Safety

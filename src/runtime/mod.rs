@@ -183,6 +183,12 @@ impl Runtime {
         self.ladder.collectors.heaps_here()
     }
 
+    /// For safe points in code that must not keep the runtime alive.
+    #[cfg(feature = "cufft")]
+    pub(crate) fn weak_ladder(&self) -> std::sync::Weak<Ladder> {
+        Arc::downgrade(&self.ladder)
+    }
+
     pub(crate) fn resources(&self) -> &Resources {
         &self.ladder.resources
     }

@@ -1,6 +1,9 @@
 //! cuFFT and cuBLAS with managed plans, handles and work areas.
 
+use std::cell::Cell;
 use std::f64::consts::TAU;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use gpugc::cudarc::cublas::{CudaBlas, Gemm, sys};
 use gpugc::fft::{Planner, Scalar, Spec, Transform};
@@ -13,6 +16,7 @@ cases! { [cuda]
     every_transform_agrees_with_the_definition,
     a_bad_shape_length_or_view_is_refused,
     a_plan_is_made_while_the_nursery_holds_the_whole_device,
+    a_work_area_is_a_safe_point_and_a_plan_keeps_no_runtime_alive,
     a_cublas_handle_takes_its_work_area_from_an_array,
 }
 cases! { [host, sim] only_cuda_has_a_planner }
@@ -133,6 +137,33 @@ fn a_plan_is_made_while_the_nursery_holds_the_whole_device(backend: Backend) {
     let ones = rig.rt.array(vec![1.0; plan.input_len()]).unwrap();
     plan.run_in_place(&ones, &stream).unwrap();
     assert!((ones.slice(..1).unwrap().to_vec(&stream).unwrap()[0] - 1_000_003.0).abs() < 1e-3);
+}
+
+fn a_work_area_is_a_safe_point_and_a_plan_keeps_no_runtime_alive(backend: Backend) {
+    // Under stress, every safe point collects.
+    let rig = Rig::new(backend, |builder| builder.budget(64 * MIB).stress(true));
+    let (stream, spec) = (rig.stream(), Spec::new(Transform::Forward, &[1009]));
+    let plan = Planner::new(&rig.rt, 1).unwrap().plan::<f32>(&spec).unwrap();
+    let [input, output] = [(); 2].map(|()| rig.rt.zeros(plan.input_len(), &stream).unwrap());
+    let collected = Rc::new(Cell::new(false));
+    let attached = rig.rt.attach_hook({
+        let collected = collected.clone();
+        move |_| collected.set(true)
+    });
+    plan.run(&input, &output, &stream).unwrap();
+    assert!(collected.take());
+    plan.run_in_place(&input, &stream).unwrap();
+    assert!(collected.take());
+
+    // This resource waits to be destroyed until the runtime ends, which its plan must not prevent.
+    let alive = Arc::new(());
+    let owners: ResourceKind<_> = rig.rt.resource_kind("owner", 1).unwrap();
+    let owner = owners.create(0, || Ok::<_, Error>((plan, alive.clone()))).unwrap();
+    let guard = owner.guard(&stream).unwrap();
+    drop(rig.clone().slow(20_000).filled(64, 0, &stream).unwrap());
+    drop(guard);
+    drop((owner, owners, attached, input, output, stream, rig));
+    assert_eq!(Arc::strong_count(&alive), 1);
 }
 
 fn a_cublas_handle_takes_its_work_area_from_an_array(backend: Backend) {
