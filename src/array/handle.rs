@@ -168,8 +168,8 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.prefetch();
         match fast_path::die(self) {
-            // SAFETY: this handle saw the death, and is being dropped.
             Some((work, len)) => {
+                // SAFETY: this handle saw the death, and is being dropped.
                 unsafe { self.0.take_strong() }.recycle(Disposal::Nursery(work, len))
             }
             None => self.end(),

@@ -77,7 +77,12 @@ impl Order {
             return Ok(true);
         }
         self.driver.call(|device| {
-            let waits = forced && !device.is_capturing(raw)?;
+            // The legacy stream cannot even be asked while a blocking stream is capturing.
+            let waits = forced
+                && match device.is_capturing(raw) {
+                    Err(Error::Capture(_)) => false,
+                    capturing => !capturing?,
+                };
             if waits {
                 device.wait(raw, last.event)?;
             }

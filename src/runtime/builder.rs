@@ -107,7 +107,8 @@ impl Builder {
         Self { backend, ..self }
     }
 
-    /// Which device of the CUDA driver or the simulator. The default is the first.
+    /// Which device of the CUDA driver or the simulator. The default is the first. On a machine
+    /// with a GPU, one that does not exist is an error, even under [`Backend::Auto`].
     pub fn device(self, ordinal: usize) -> Self {
         Self { device: ordinal, ..self }
     }
@@ -146,8 +147,8 @@ impl Builder {
     }
 
     /// The bytes of host memory that evicted arrays may take. The default is half the memory of the
-    /// machine or its container, and a quarter on the host back end. Bringing an array back can
-    /// exceed it by about one array, in ordinary memory.
+    /// machine or of the process's tightest control group, and a quarter on the host back end.
+    /// Bringing an array back can exceed it by about one array, in ordinary memory.
     pub fn spill_limit(self, bytes: usize) -> Self {
         Self { spill_limit: Some(bytes), ..self }
     }

@@ -143,10 +143,9 @@ impl Graph {
             .collect();
         let mut guards = RawGuard::all(&wants, stream)?;
         let raw = self.raw.lock();
+        let driver = self.memory.driver();
         // SAFETY: the graph's arrays are where they were, and the guards order the work on them.
-        self.memory
-            .driver()
-            .call(|device| unsafe { device.launch_graph(*raw, stream_state.raw()) })?;
+        driver.call(|device| unsafe { device.launch_graph(*raw, stream_state.raw()) })?;
         guards.iter_mut().for_each(|guard| guard.borrow.commit());
         Ok(())
     }

@@ -73,11 +73,9 @@ impl<T: Pod> Array<T> {
         if len > 0 {
             let (copy, stream_state) =
                 (Transfer { direction: Direction::Within, to, from, len }, &guards[0].stream_state);
+            let driver = stream_state.memory.driver();
             // SAFETY: the guards keep both ranges valid, apart and ordered.
-            stream_state
-                .memory
-                .driver()
-                .call(|device| unsafe { device.copy(copy, stream_state.raw()) })?;
+            driver.call(|device| unsafe { device.copy(copy, stream_state.raw()) })?;
         }
         guards[1].borrow.commit();
         Ok(())
@@ -89,11 +87,9 @@ impl<T: Pod> Array<T> {
         let (address, len, stream_state) =
             (raw.borrow.address, self.bytes().len(), &raw.stream_state);
         if len > 0 {
+            let driver = stream_state.memory.driver();
             // SAFETY: the guard keeps the range valid and ordered.
-            stream_state
-                .memory
-                .driver()
-                .call(|device| unsafe { device.zero(address, len, stream_state.raw()) })?;
+            driver.call(|device| unsafe { device.zero(address, len, stream_state.raw()) })?;
         }
         raw.borrow.commit();
         Ok(())

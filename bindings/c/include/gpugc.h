@@ -160,6 +160,9 @@ typedef struct gpugc_stats {
     uint64_t full_collections;
     // Driver errors in releasing and destroying, which those calls do not return.
     uint64_t cleanup_errors;
+    // The ordinary host memory that it holds for spills and transfers, where it could not
+    // page-lock more.
+    size_t pageable_host_bytes;
 } gpugc_stats;
 
 // The form of a report: `GPUGC_TEXT` or `GPUGC_JSON`.

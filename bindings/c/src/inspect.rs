@@ -73,6 +73,9 @@ pub struct gpugc_stats {
     pub full_collections: u64,
     /// Driver errors in releasing and destroying, which those calls do not return.
     pub cleanup_errors: u64,
+    /// The ordinary host memory that it holds for spills and transfers, where it could not
+    /// page-lock more.
+    pub pageable_host_bytes: usize,
 }
 
 // SAFETY: as for `gpugc_info`.
@@ -185,6 +188,6 @@ fn stats_of(runtime: &Runtime) -> gpugc_stats {
         live_bytes nursery_bytes free_bytes reserved_bytes peak_reserved_bytes budget_bytes
         page_bytes spilled_bytes pinned_host_bytes moved_bytes evicted_bytes loaded_bytes
         allocations nursery_hits driver_allocations host_waits young_collections full_collections
-        cleanup_errors
+        cleanup_errors pageable_host_bytes
     }
 }

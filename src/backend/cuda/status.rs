@@ -10,8 +10,9 @@ use cudarc::driver::sys::CUresult;
 use crate::error::{Error, Result};
 
 /// The codes after which the context is unusable: an uncorrectable ECC or NVLink error, a contained
-/// error, an illegal address, a timeout, a destroyed context, an assertion, the hardware exceptions,
-/// a failed launch, leaked tensor memory, a terminated MPS client, and an external device's error.
+/// error, an illegal address, a timeout, a destroyed context, an assertion, the hardware
+/// exceptions, a failed launch, leaked tensor memory, a terminated MPS client, and an external
+/// device's error.
 const STICKY: [u32; 16] =
     [214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 

@@ -18,6 +18,7 @@ class Stats(TypedDict):
     page_bytes: int
     spilled_bytes: int
     pinned_host_bytes: int
+    pageable_host_bytes: int
     moved_bytes: int
     evicted_bytes: int
     loaded_bytes: int
