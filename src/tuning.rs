@@ -151,6 +151,10 @@ pub(crate) const GRACE_NAPS: u32 = 20;
 /// rather than arrays.
 pub(crate) const RESOURCE_CACHE_SHARE: usize = 8;
 
+/// A request through a heap's own `Remote` does not tell the runtime, so each safe point looks at
+/// this many of the thread's collectors, in turn. Few threads have more.
+pub(crate) const COLLECTORS_POLLED: usize = 16;
+
 // Compaction and eviction
 
 /// Choosing what to slide visits every free span. So for each this many spans, a slide makes room

@@ -16,6 +16,8 @@ cases! {
     a_hook_that_attaches_itself_again_runs_once_a_collection,
     other_threads_reach_a_hook_at_its_safe_points_and_a_shared_one_at_once,
     a_polled_collector_hears_of_pressure_early_and_after_a_failure,
+    one_safe_point_answers_for_every_collector_that_can_run,
+    safe_points_notice_a_request_through_a_heaps_own_remote,
 }
 
 type Garbage = Rc<RefCell<Vec<Array<u32>>>>;
@@ -135,4 +137,44 @@ fn a_polled_collector_hears_of_pressure_early_and_after_a_failure(backend: Backe
         garbage.clear();
     }));
     rig.rt.alloc::<u32>(mib(30), &stream).unwrap();
+}
+
+fn one_safe_point_answers_for_every_collector_that_can_run(backend: Backend) {
+    let (rig, calls) = (tight(backend), Rc::new(Cell::new(0)));
+    let heaps: Vec<_> = (0..500).map(|_| Heap::new()).collect();
+    let attach = |heap| {
+        let (rt, calls) = (rig.rt.clone(), calls.clone());
+        let hook = move |_| {
+            calls.set(calls.get() + 1);
+            rt.safepoint();
+        };
+        (rig.rt.attach(heap), rig.rt.attach_hook(hook))
+    };
+    let mut attached: Vec<_> = heaps.iter().map(attach).collect();
+    let full_collections = || heaps.iter().map(|heap| heap.stats().full_collections).sum::<u64>();
+    thread::scope(|scope| scope.spawn(|| rig.rt.perform_gc()).join()).unwrap().unwrap();
+    attached.pop();
+    heaps[250].without_collection(|| rig.rt.safepoint());
+    assert_eq!((calls.get(), full_collections()), (499, 498));
+    for _ in 0..2 {
+        rig.rt.safepoint();
+        assert_eq!((calls.get(), full_collections()), (499, 499));
+    }
+}
+
+fn safe_points_notice_a_request_through_a_heaps_own_remote(backend: Backend) {
+    let rig = tight(backend);
+    for (count, safe_points) in [(1, 1), (16, 1), (160, 10)] {
+        let heaps: Vec<_> = (0..count).map(|_| Heap::new()).collect();
+        let _attached: Vec<_> = heaps.iter().map(|heap| rig.rt.attach(heap)).collect();
+        let asked: Vec<_> = heaps.iter().map(|heap| heap.remote().request(Depth::Full)).collect();
+        let answered = || {
+            heaps.iter().zip(&asked).filter(|(heap, asked)| heap.remote().answered(asked)).count()
+        };
+        // Each looks at only a few heaps, however many there are.
+        for done in 1..=safe_points {
+            rig.rt.safepoint();
+            assert_eq!(answered(), done * count / safe_points);
+        }
+    }
 }

@@ -1,14 +1,15 @@
 //! Calls other languages' collectors, and leaves requests for those that cannot be called now.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use gpugc_collector::Depth;
+use gpugc_collector::{Depth, Remote, Request};
 
-use super::Attached;
+use super::{Attached, Key};
 use crate::backend::{Driver, Process};
 use crate::shim::{AtomicBool, AtomicU64, thread_local};
 use crate::sync::{Mutex, Rank};
@@ -94,13 +95,79 @@ impl PendingRequest {
         ran
     }
 
-    pub(super) fn has_answered(&self, number: u64) -> bool {
+    fn has_answered(&self, number: u64) -> bool {
         self.answered.load(Acquire) >= number
     }
 
     /// Nobody need wait for a collector that is gone.
     pub(crate) fn close(&self) {
         self.answered.store(u64::MAX, Release);
+    }
+}
+
+/// The receipt for a request to another thread's collector.
+#[derive(Clone)]
+pub(super) enum Awaited {
+    Heap(Remote, Request),
+    Foreign(Arc<PendingRequest>, u64),
+}
+
+impl Awaited {
+    pub(super) fn is_answered(&self) -> bool {
+        match self {
+            Self::Heap(remote, request) => remote.answered(request),
+            Self::Foreign(pending, number) => pending.has_answered(*number),
+        }
+    }
+}
+
+/// Which of one thread's collectors have been asked, so that its safe points need not look at all.
+pub(super) struct ThreadRequests {
+    any: AtomicBool,
+    /// The latest request to each.
+    unanswered: Mutex<BTreeMap<(Phase, Key), Awaited>>,
+}
+
+/// Hooks run first, since what they free may be all that holds a heap's garbage.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Hooks,
+    Heaps,
+}
+
+impl ThreadRequests {
+    pub(super) fn new() -> Self {
+        Self { any: AtomicBool::new(false), unanswered: Mutex::with_default(Rank::PendingRequest) }
+    }
+
+    #[inline]
+    pub(super) fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+
+    pub(super) fn add(&self, attachment: Key, awaited: Awaited) {
+        let phase = if matches!(awaited, Awaited::Heap(..)) { Phase::Heaps } else { Phase::Hooks };
+        let mut unanswered = self.unanswered.lock();
+        unanswered.insert((phase, attachment), awaited);
+        self.any.store(true, Relaxed);
+    }
+
+    /// Gives each asked collector to `answer`, which says whether it is still attached. One that
+    /// cannot run now stays listed for the next safe point.
+    pub(super) fn answer(&self, mut answer: impl FnMut(Key) -> bool) {
+        // No hook runs inside another, so there they are not even visited.
+        let mut from = (if IN_HOOK.with(Cell::get) { Phase::Heaps } else { Phase::Hooks }, 0);
+        loop {
+            let next = self.unanswered.lock().range(from..).next().map(|(&key, _)| key);
+            let Some(asked @ (phase, attachment)) = next else { return };
+            from = (phase, attachment + 1);
+            let attached = answer(attachment);
+            let mut unanswered = self.unanswered.lock();
+            if !attached || unanswered.get(&asked).is_some_and(Awaited::is_answered) {
+                unanswered.remove(&asked);
+                self.any.store(!unanswered.is_empty(), Relaxed);
+            }
+        }
     }
 }
 

@@ -1,27 +1,31 @@
 //! The heaps and foreign collectors that a runtime may call on.
 //!
 //! A heap or a plain hook can run only on its own thread, so each thread lists its own, and the
-//! runtime keeps a way to ask each of the others.
+//! runtime keeps a way to ask each of the others. A request also names its collector to the thread,
+//! so the time of a safe point does not depend on how many are attached.
 
 mod hooks;
 mod pacing;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use gpugc_collector::{Depth, Heap, Remote, Request, WeakHeap};
+use gpugc_collector::{Depth, Heap, Remote, WeakHeap};
+use smallvec::SmallVec;
 
-use self::hooks::{PendingRequest, run_hook};
+use self::hooks::{Awaited, PendingRequest, ThreadRequests, run_hook};
 pub use self::hooks::{Polled, Pressure};
 pub(crate) use self::pacing::Pacer;
 use crate::backend::{Driver, Process};
 use crate::shim::{AtomicBool, thread_local};
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
+use crate::tuning::COLLECTORS_POLLED;
 
 /// A runtime's or an attachment's identity.
 type Key = u64;
@@ -42,14 +46,36 @@ enum LocalCollector {
     Hook(Rc<dyn Fn(Pressure)>, Arc<PendingRequest>),
 }
 
-struct LocalEntry {
-    runtime: Key,
-    attachment: Key,
-    collector: LocalCollector,
+/// What one thread has attached to one runtime.
+struct Local {
+    collectors: BTreeMap<Key, LocalCollector>,
+    requests: Arc<ThreadRequests>,
+    /// Where the next safe point starts to poll.
+    cursor: Key,
+}
+
+impl Local {
+    fn new() -> Self {
+        Self { collectors: BTreeMap::new(), requests: Arc::new(ThreadRequests::new()), cursor: 0 }
+    }
+
+    /// The heaps among the next few collectors.
+    fn heaps_to_poll(&mut self) -> SmallVec<[WeakHeap; COLLECTORS_POLLED]> {
+        let all = self.collectors.range(self.cursor..).chain(self.collectors.range(..self.cursor));
+        let mut heaps = SmallVec::new();
+        for (attachment, collector) in all.take(COLLECTORS_POLLED) {
+            self.cursor = attachment + 1;
+            if let LocalCollector::Heap(heap) = collector {
+                heaps.push(heap.clone());
+            }
+        }
+        heaps
+    }
 }
 
 thread_local! {
-    static LOCAL: RefCell<Vec<LocalEntry>> = const { RefCell::new(Vec::new()) };
+    /// By runtime.
+    static LOCAL: RefCell<BTreeMap<Key, Local>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 /// How any thread reaches a collector.
@@ -61,16 +87,58 @@ enum Contact {
 }
 
 struct Entry {
-    attachment: Key,
     thread: ThreadId,
     thread_name: Arc<str>,
     contact: Contact,
+    /// `None` for a collector that safe points do not run.
+    requests: Option<Arc<ThreadRequests>>,
+}
+
+/// Who can run a collector from inside an allocation.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Runner {
+    Nobody,
+    Anybody,
+    Thread(ThreadId),
+}
+
+impl Entry {
+    fn runner(&self) -> Runner {
+        match self.contact {
+            Contact::Heap(_) | Contact::Hook(_) => Runner::Thread(self.thread),
+            Contact::Polled(_) => Runner::Nobody,
+            Contact::Shared(_) => Runner::Anybody,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Entries {
+    by_attachment: BTreeMap<Key, Entry>,
+    /// How many collectors each has, which is never zero.
+    runners: BTreeMap<Runner, usize>,
+}
+
+impl Entries {
+    fn insert(&mut self, attachment: Key, entry: Entry) {
+        *self.runners.entry(entry.runner()).or_default() += 1;
+        self.by_attachment.insert(attachment, entry);
+    }
+
+    fn remove(&mut self, attachment: Key) -> Option<Entry> {
+        let entry = self.by_attachment.remove(&attachment)?;
+        match self.runners.get_mut(&entry.runner()) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.runners.remove(&entry.runner()),
+        }
+        Some(entry)
+    }
 }
 
 pub(crate) struct Collectors {
     runtime: Key,
     any: AtomicBool,
-    all: Mutex<Vec<Entry>>,
+    all: Mutex<Entries>,
     process: Process,
 }
 
@@ -87,11 +155,8 @@ impl Collectors {
 
     /// Whether some collector cannot be run from this thread, but only asked.
     fn any_deferred(&self) -> bool {
-        self.all.lock().iter().any(|other| match other.contact {
-            Contact::Heap(_) | Contact::Hook(_) => other.thread != thread::id(),
-            Contact::Polled(_) => true,
-            Contact::Shared(_) => false,
-        })
+        let here = [Runner::Anybody, Runner::Thread(thread::id())];
+        self.all.lock().runners.keys().any(|runner| !here.contains(runner))
     }
 
     pub(crate) fn attach_heap(self: &Arc<Self>, heap: &Heap) -> Attached {
@@ -107,7 +172,7 @@ impl Collectors {
         self: &Arc<Self>,
         hook: Arc<dyn Fn(Pressure) + Send + Sync>,
     ) -> SharedHook {
-        SharedHook { _listed: self.list(new_key(), Contact::Shared(hook)) }
+        SharedHook { _listed: self.list(new_key(), Contact::Shared(hook), None) }
     }
 
     pub(crate) fn attach_polled(self: &Arc<Self>) -> Polled {
@@ -116,40 +181,52 @@ impl Collectors {
     }
 
     fn attach(self: &Arc<Self>, local: Option<LocalCollector>, contact: Contact) -> Attached {
-        let (runtime, attachment) = (self.runtime, new_key());
-        let here = local.map(|collector| LocalEntry { runtime, attachment, collector });
+        let attachment = new_key();
+        let requests = LOCAL.try_with(|all| {
+            let (collector, mut all) = (local?, all.borrow_mut());
+            let local = all.entry(self.runtime).or_insert_with(Local::new);
+            local.collectors.insert(attachment, collector);
+            Some(Arc::clone(&local.requests))
+        });
         // A thread that is exiting has no list, and so nothing is attached.
-        let listed = match LOCAL.try_with(|list| list.borrow_mut().extend(here)) {
-            Ok(()) => self.list(attachment, contact),
+        let listed = match requests {
+            Ok(requests) => self.list(attachment, contact, requests),
             Err(_) => Listed { collectors: Arc::clone(self), attachment },
         };
         Attached { listed, on_its_thread: PhantomData }
     }
 
-    fn list(self: &Arc<Self>, attachment: Key, contact: Contact) -> Listed {
+    fn list(
+        self: &Arc<Self>,
+        attachment: Key,
+        contact: Contact,
+        requests: Option<Arc<ThreadRequests>>,
+    ) -> Listed {
         if self.process.is_current() {
             // Nobody waits for a shared hook's thread, which may be too far into exiting to name.
             let thread_name =
                 if matches!(contact, Contact::Shared(_)) { "".into() } else { thread_name() };
             let mut all = self.all.lock();
-            all.push(Entry { attachment, thread: thread::id(), thread_name, contact });
+            all.insert(attachment, Entry { thread: thread::id(), thread_name, contact, requests });
             self.any.store(true, Relaxed);
         }
         Listed { collectors: Arc::clone(self), attachment }
     }
 
-    /// Visits those attached before the call. The list, which is in key order, is not borrowed
-    /// during a visit, since a collector may attach or detach.
+    /// `look` must run no user code, since the list is borrowed.
+    fn with_local<R>(&self, look: impl FnOnce(&mut Local) -> Option<R>) -> Option<R> {
+        LOCAL.try_with(|all| look(all.borrow_mut().get_mut(&self.runtime)?)).ok()?
+    }
+
+    /// Visits those attached before the call. The list is not borrowed during a visit, since a
+    /// collector may attach or detach.
     fn for_each_here(&self, mut visit: impl FnMut(LocalCollector)) {
-        let (mut after, mut last) = (None, None);
-        while let Ok(Some((attachment, collector))) = LOCAL.try_with(|list| {
-            let list = list.borrow();
-            let last = *last.get_or_insert(list.last()?.attachment);
-            let rest = &list[list.partition_point(|here| Some(here.attachment) <= after)..];
-            let next = rest.iter().find(|here| here.runtime == self.runtime)?;
-            (next.attachment <= last).then(|| (next.attachment, next.collector.clone()))
+        let (mut from, end) = (0, new_key());
+        while let Some(collector) = self.with_local(|local| {
+            let (attachment, collector) = local.collectors.range(from..end).next()?;
+            from = attachment + 1;
+            Some(collector.clone())
         }) {
-            after = Some(attachment);
             visit(collector);
         }
     }
@@ -166,19 +243,35 @@ impl Collectors {
 
     /// Runs the collections that other threads have asked of this one.
     pub(crate) fn answer(&self, driver: &Driver) {
-        self.for_each_here(|collector| match collector {
-            LocalCollector::Heap(heap) => heap.upgrade().iter().for_each(Heap::safepoint),
-            LocalCollector::Hook(hook, pending) => {
+        let Some((heaps, requests)) = self.with_local(|local| {
+            Some((local.heaps_to_poll(), local.requests.any().then(|| Arc::clone(&local.requests))))
+        }) else {
+            return;
+        };
+        if let Some(requests) = requests {
+            requests.answer(|attachment| self.answer_one(attachment, driver));
+        }
+        heaps.iter().filter_map(WeakHeap::upgrade).for_each(|heap| heap.safepoint());
+    }
+
+    /// Returns whether the collector is still attached.
+    fn answer_one(&self, attachment: Key, driver: &Driver) -> bool {
+        match self.with_local(|local| local.collectors.get(&attachment).cloned()) {
+            Some(LocalCollector::Heap(heap)) => heap.upgrade().iter().for_each(Heap::safepoint),
+            Some(LocalCollector::Hook(hook, pending)) => {
                 pending.answer(|pressure| run_hook(hook, pressure, driver));
             }
-        });
+            None => return false,
+        }
+        true
     }
 
     /// Runs every collector that this thread can, and asks the others. Returns the objects that
     /// this thread's heaps freed, and what was asked of other threads.
     pub(crate) fn collect(&self, pressure: Pressure, driver: &Driver) -> (usize, Asked) {
         let (mut asked, mut shared) = (Vec::new(), Vec::new());
-        for Entry { thread, thread_name, contact, .. } in self.all.lock().iter() {
+        for (&attachment, entry) in &self.all.lock().by_attachment {
+            let Entry { thread, thread_name, contact, requests } = entry;
             let elsewhere = *thread != thread::id();
             let awaited = match contact {
                 Contact::Heap(remote) if elsewhere => {
@@ -198,6 +291,7 @@ impl Collectors {
                 }
                 Contact::Heap(_) | Contact::Hook(_) => continue,
             };
+            requests.iter().for_each(|requests| requests.add(attachment, awaited.clone()));
             asked.push((Arc::clone(thread_name), awaited));
         }
         // Foreign collectors go first, since what they free may be all that holds a heap's garbage.
@@ -222,21 +316,13 @@ impl Collectors {
     }
 }
 
-enum Awaited {
-    Heap(Remote, Request),
-    Foreign(Arc<PendingRequest>, u64),
-}
-
 #[derive(Default)]
 pub(crate) struct Asked(Vec<(Arc<str>, Awaited)>);
 
 impl Asked {
     /// The names of the threads that have not answered.
     pub(crate) fn silent(&self) -> Vec<String> {
-        let silent = self.0.iter().filter(|(_, awaited)| match awaited {
-            Awaited::Heap(remote, request) => !remote.answered(request),
-            Awaited::Foreign(pending, number) => !pending.has_answered(*number),
-        });
+        let silent = self.0.iter().filter(|(_, awaited)| !awaited.is_answered());
         silent.map(|(name, _)| name.to_string()).collect()
     }
 }
@@ -265,11 +351,15 @@ struct Listed {
 impl Drop for Attached {
     /// A hook's own drop is user code, so it runs once the list is free.
     fn drop(&mut self) {
-        let _here = LOCAL.try_with(|list| {
-            let mut list = list.borrow_mut();
-            let position =
-                list.iter().position(|here| here.attachment == self.listed.attachment)?;
-            Some(list.remove(position))
+        let Listed { collectors, attachment } = &self.listed;
+        let _here = LOCAL.try_with(|all| {
+            let mut all = all.borrow_mut();
+            let local = all.get_mut(&collectors.runtime)?;
+            let removed = local.collectors.remove(attachment);
+            if local.collectors.is_empty() {
+                all.remove(&collectors.runtime);
+            }
+            removed
         });
     }
 }
@@ -280,9 +370,8 @@ impl Drop for Listed {
             return;
         }
         let mut all = self.collectors.all.lock();
-        let position = all.iter().position(|other| other.attachment == self.attachment);
-        let removed = position.map(|position| all.remove(position));
-        self.collectors.any.store(!all.is_empty(), Relaxed);
+        let removed = all.remove(self.attachment);
+        self.collectors.any.store(!all.by_attachment.is_empty(), Relaxed);
         drop(all);
         if let Some(Contact::Hook(pending) | Contact::Polled(pending)) =
             removed.map(|gone| gone.contact)
