@@ -151,6 +151,14 @@ pub(crate) const GRACE_NAPS: u32 = 20;
 /// rather than arrays.
 pub(crate) const RESOURCE_CACHE_SHARE: usize = 8;
 
+/// The drops of resources that own resources nest this deep, and deeper ones are queued. It is more
+/// than libraries nest their handles, and takes little of a small stack.
+pub(crate) const DEEPEST_NESTED_DROP: usize = 32;
+
+/// How long a cache lookup waits for a key that another thread is comparing, before it counts that
+/// key as different. Only an `Eq` that blocks takes this long.
+pub(crate) const KEY_PATIENCE: Duration = Duration::from_secs(1);
+
 /// A request through a heap's own `Remote` does not tell the runtime, so each safe point looks at
 /// this many of the thread's collectors, in turn. Few threads have more.
 pub(crate) const COLLECTORS_POLLED: usize = 16;

@@ -1,16 +1,15 @@
-//! A kind of resource: its limit, and its cache.
+//! A kind of resource: makes them, up to its limit.
 
 use std::fmt;
 use std::hash::Hash;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use hashlink::LinkedHashMap;
-
-use super::dead::{Cache, KindTotals, Slot};
-use super::{Limit, Reclaimer, Resource};
+use super::cache::Cache;
+use super::registry::AnyCache;
+use super::slot::{KindTotals, Slot};
+use super::{Limit, Reclaimer, Resource, nesting};
 use crate::error::{Error, Result};
-use crate::sync::{Mutex, Rank};
 
 /// Makes resources of one kind, never more than a limit at once, and caches them by a key `K`.
 /// Made by [`Runtime::resource_kind`](crate::Runtime::resource_kind); clones are the same kind.
@@ -37,8 +36,7 @@ pub struct ResourceKind<T: Send + 'static, K = ()>(Arc<Kind<T, K>>);
 struct Kind<T: Send + 'static, K> {
     limit: usize,
     totals: Arc<KindTotals>,
-    /// The least recently used first.
-    cache: Mutex<LinkedHashMap<K, Resource<T>>>,
+    cache: Arc<Cache<T, K>>,
     reclaimer: Arc<dyn Reclaimer>,
 }
 
@@ -48,16 +46,9 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         if limit == 0 {
             return Err(Error::bad_setting("limit", "a kind of resource must allow at least one"));
         }
-        let (count, bytes) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let totals = Arc::new(KindTotals { name: name.into(), count, bytes });
-        let kind = Arc::new(Kind {
-            limit,
-            totals,
-            cache: Mutex::with_default(Rank::ResourceCache),
-            reclaimer,
-        });
-        kind.reclaimer.resources().add_kind(Arc::downgrade(&kind) as Weak<dyn Cache>, &kind.totals);
-        Ok(Self(kind))
+        let totals = reclaimer.resources().add_kind(name);
+        let cache = Cache::new(totals.kind, reclaimer.resources());
+        Ok(Self(Arc::new(Kind { limit, totals, cache, reclaimer })))
     }
 
     /// How many exist: in use, cached, or dead and waiting for their work.
@@ -88,7 +79,8 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
     /// The cached resource for `key`, or a new one as from [`create`](Self::create). An entry that
     /// nobody else holds may be dropped at the limit or when memory runs out.
     ///
-    /// The key's `Hash` and `Eq` must not call the runtime.
+    /// The key's `Hash`, `Eq` and `Drop` may call the runtime. A panic in its `Drop` is counted as
+    /// a cleanup error, and a key that is unequal to itself always misses.
     pub fn cached<E: From<Error>>(
         &self,
         key: K,
@@ -96,16 +88,7 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> ResourceKind<T, K> {
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Resource<T>, E> {
         self.0.reclaimer.resources().memory.driver().check()?;
-        let hit = self.0.cache.lock().to_back(&key).cloned();
-        if let Some(hit) = hit.filter(|hit| !hit.is_destroyed()) {
-            return Ok(hit);
-        }
-        let made = self.create(bytes, make)?;
-        let mut cache = self.0.cache.lock();
-        let _dropped_after_the_lock = cache.remove_entry(&key);
-        cache.insert(key, made.clone());
-        drop(cache);
-        Ok(made)
+        self.0.cache.get_or_create(key, || self.create(bytes, make))
     }
 }
 
@@ -115,15 +98,17 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Kind<T, K> {
             let kind = Arc::clone(&self.totals.name);
             return Err(Error::ResourceLimit { kind, limit: self.limit });
         }
-        let charges = Arc::clone(&self.reclaimer.resources().charges);
-        Ok(Slot { totals: Arc::clone(&self.totals), charges, bytes: 0 })
+        let resources = self.reclaimer.resources();
+        let (serial, charges) = (resources.next_serial(), Arc::clone(&resources.charges));
+        let (made_in_drop, totals) = (nesting::is_in_drop(), Arc::clone(&self.totals));
+        Ok(Slot { serial, made_in_drop, totals, charges, bytes: 0 })
     }
 }
 
 impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Limit for Kind<T, K> {
     fn has_room(&self) -> bool {
         while self.totals.count.load(Relaxed) >= self.limit {
-            if !self.reclaimer.resources().finish_oldest(&self.totals) {
+            if !self.reclaimer.resources().finish_oldest(self.totals.kind) {
                 return false;
             }
         }
@@ -140,23 +125,9 @@ impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Limit for Kind<T, K> {
         }
         false
     }
-}
 
-impl<T: Send + 'static, K: Hash + Eq + Send + 'static> Cache for Kind<T, K> {
     fn drop_oldest_unused(&self) -> bool {
-        let mut cache = self.cache.lock();
-        let unused = |resource: &Resource<T>| Arc::strong_count(&resource.0) == 1;
-        let Some(in_use) = cache.values().position(unused) else { return false };
-        // Those in use go to the back, which is where using them would put them.
-        for _ in 0..in_use {
-            if let Some((key, resource)) = cache.pop_front() {
-                cache.insert(key, resource);
-            }
-        }
-        let oldest = cache.pop_front();
-        drop(cache);
-        self.reclaimer.resources().memory.driver().contain("a cache key's drop", || drop(oldest));
-        true
+        self.cache.evict_oldest() == Some(true)
     }
 }
 

@@ -4,8 +4,13 @@
 //! When its last handle drops it waits among the dead for its work to end, and whichever thread
 //! next makes a resource or runs short of memory destroys it.
 
+mod cache;
 mod dead;
+mod key;
 mod kind;
+mod nesting;
+mod registry;
+mod slot;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -13,13 +18,18 @@ use std::sync::Arc;
 
 use gpugc_collector::{Trace, Tracer};
 
-pub(crate) use self::dead::Resources;
-use self::dead::{Cache, DeadResource, Slot};
+use self::cache::Lease;
+use self::dead::DeadResource;
 pub use self::kind::ResourceKind;
+pub(crate) use self::registry::Resources;
+use self::slot::Slot;
 use crate::error::{Error, Result};
-use crate::order::Fences;
+use crate::order::Stamp;
 use crate::stream::{Stream, StreamUse};
 use crate::sync::{Mutex, Rank};
+
+/// Numbers a runtime's kinds, resources and cache entries in the order in which they were made.
+type Serial = u64;
 
 /// How resources reach the ladder. Its calls run collections, so the caller holds no lock.
 pub(crate) trait Reclaimer: Send + Sync {
@@ -31,10 +41,13 @@ pub(crate) trait Reclaimer: Send + Sync {
 }
 
 /// A kind's limit on how many resources exist at once.
-pub(crate) trait Limit: Cache {
+pub(crate) trait Limit {
     /// Whether there is a slot, if need be after waiting for dead resources and destroying them.
     fn has_room(&self) -> bool;
     fn try_take_slot(&self) -> bool;
+    /// Lets go of the least recently used cache entry that has no handle. Returns whether that made
+    /// room.
+    fn drop_oldest_unused(&self) -> bool;
 }
 
 /// A counted handle to a library's object. Made by a [`ResourceKind`].
@@ -43,7 +56,11 @@ pub(crate) trait Limit: Cache {
 /// current, once the work queued under its guards has finished. A value must not own a
 /// [`Runtime`](crate::Runtime) handle, a [`ResourceKind`] or an FFT planner: while it waits to be
 /// destroyed, those would keep the runtime from ever ending.
-pub struct Resource<T: Send + 'static>(Arc<Shared<T>>);
+pub struct Resource<T: Send + 'static> {
+    shared: Arc<Shared<T>>,
+    /// Only a cached resource has one. It drops last, so that an unused entry is the sole owner.
+    lease: Option<Arc<Lease>>,
+}
 
 struct Shared<T: Send + 'static> {
     resources: Arc<Resources>,
@@ -55,28 +72,24 @@ struct State<T> {
     value: Option<Box<T>>,
     /// `None` once it is destroyed.
     slot: Option<Slot>,
-    fences: Fences,
+    /// Each guard follows the one before, so the last one's stamp covers all the work.
+    last_use: Stamp,
 }
 
 impl<T: Send + 'static> State<T> {
     fn take_dead(&mut self) -> Option<DeadResource> {
         let value = self.value.take()?;
-        Some(DeadResource {
-            value,
-            fences: std::mem::take(&mut self.fences),
-            slot: self.slot.take()?,
-        })
+        Some(DeadResource { value, last_use: self.last_use, slot: self.slot.take()? })
     }
 }
 
 impl<T: Send + 'static> Resource<T> {
     fn new(resources: &Arc<Resources>, value: T, slot: Slot) -> Self {
         let state =
-            State { value: Some(Box::new(value)), slot: Some(slot), fences: Fences::default() };
-        Self(Arc::new(Shared {
-            resources: Arc::clone(resources),
-            state: Mutex::new(Rank::Resource, state),
-        }))
+            State { value: Some(Box::new(value)), slot: Some(slot), last_use: Stamp::default() };
+        let shared =
+            Shared { resources: Arc::clone(resources), state: Mutex::new(Rank::Resource, state) };
+        Self { shared: Arc::new(shared), lease: None }
     }
 
     /// Takes the value for work on `stream`, which is put behind the work of earlier guards.
@@ -84,44 +97,47 @@ impl<T: Send + 'static> Resource<T> {
     /// Fails with [`Error::Conflict`] while another guard is open, and with [`Error::Capture`] on a
     /// stream that is capturing, since a graph would not keep the resource alive.
     pub fn guard<'a>(&'a self, stream: &'a Stream) -> Result<ResourceGuard<'a, T>> {
-        let stream_use = stream.begin_use(&self.0.resources.memory)?;
-        let mut state = self.0.state.lock();
+        let stream_use = stream.begin_use(&self.shared.resources.memory)?;
+        let mut state = self.shared.state.lock();
         if state.slot.is_none() {
             return Err(Error::Destroyed);
         }
-        stream_use.wait(&state.fences)?;
+        stream_use.wait(&state.last_use.into())?;
         let value = Some(state.value.take().ok_or(Error::Conflict)?);
-        Ok(ResourceGuard { shared: &self.0, value, stream_use })
+        Ok(ResourceGuard { shared: &self.shared, value, stream_use })
     }
 
     /// Waits for its work and destroys it now, though handles remain; they give
     /// [`Error::Destroyed`] from then on. Calling it twice is harmless.
     ///
+    /// Inside the drops of 32 resources that own one another, the value's drop is put off until the
+    /// outermost of those ends.
+    ///
     /// Fails with [`Error::Conflict`] while a guard is open.
     pub fn destroy(&self) -> Result<()> {
-        let resources = &self.0.resources;
+        let resources = &self.shared.resources;
         resources.memory.driver().check()?;
         loop {
-            let mut state = self.0.state.lock();
+            let mut state = self.shared.state.lock();
             if state.slot.is_none() {
                 return Ok(());
             }
-            resources.memory.order.prune(&mut state.fences);
-            if state.fences.is_empty() {
+            let last_use = state.last_use;
+            if resources.memory.order.is_done(last_use) {
                 let dead_resource = state.take_dead().ok_or(Error::Conflict)?;
                 drop(state);
                 resources.destroy(dead_resource);
+                self.lease.iter().for_each(|lease| lease.remove_entry());
                 return Ok(());
             }
-            let fences = state.fences.clone();
             drop(state);
-            resources.memory.order.finish_all(&fences)?;
+            resources.memory.order.finish(last_use)?;
         }
     }
 
     /// Whether [`destroy`](Self::destroy) has been called.
     fn is_destroyed(&self) -> bool {
-        self.0.state.lock().slot.is_none()
+        self.shared.state.lock().slot.is_none()
     }
 }
 
@@ -138,7 +154,7 @@ impl<T: Send + 'static> Drop for Shared<T> {
 
 impl<T: Send + 'static> Clone for Resource<T> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self { shared: Arc::clone(&self.shared), lease: self.lease.clone() }
     }
 }
 
@@ -181,9 +197,9 @@ impl<T: Send + 'static> Drop for ResourceGuard<'_, T> {
         if self.shared.resources.memory.driver().forked() {
             return std::mem::forget(self.value.take());
         }
-        let fences = self.stream_use.stamp().into();
+        let stamp = self.stream_use.stamp();
         let mut state = self.shared.state.lock();
-        (state.value, state.fences) = (self.value.take(), fences);
+        (state.value, state.last_use) = (self.value.take(), stamp);
     }
 }
 

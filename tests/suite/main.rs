@@ -24,6 +24,7 @@ mod compaction;
 mod cudarc;
 mod driver;
 mod eviction;
+mod growth_of_resources;
 mod hooks;
 mod host_memory;
 mod layers;

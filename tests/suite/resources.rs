@@ -1,5 +1,7 @@
 //! Library handles, and memory that libraries take.
 
+use std::hash::{Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -23,6 +25,13 @@ cases! {
     a_lower_budget_displaces_a_cached_charge,
     threads_share_a_limit_without_a_spurious_error,
     a_cache_that_fills_the_budget_gives_way_one_entry_at_a_time,
+    an_inconsistent_key_only_misses,
+    a_key_may_call_back_in,
+    a_key_that_panics_loses_no_resource,
+    a_key_that_caches_another_as_it_drops_does_not_hang,
+    a_key_that_blocks_does_not_hold_up_other_threads,
+    threads_that_share_a_key_always_hit,
+    a_key_goes_when_its_resource_is_destroyed_or_replaced,
 }
 cases! { [sim, cuda] a_guard_and_a_capture_exclude_each_other }
 
@@ -165,7 +174,7 @@ fn a_resource_may_own_handles_and_panic_in_its_drop(backend: Backend) {
     );
     impl Drop for Owner {
         fn drop(&mut self) {
-            std::panic::resume_unwind(Box::new("in a resource"));
+            resume_unwind(Box::new("in a resource"));
         }
     }
     let rig = Rig::with_budget(backend, 8 * MIB).slow(1000);
@@ -295,4 +304,185 @@ fn retry_lets_another_allocator_have_what_the_runtime_held() {
     library.check(&take(24).unwrap(), 1, &theirs);
     assert!(take(26).is_err());
     kept.iter().for_each(|(seed, array)| ours.check(array, *seed, &stream));
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Hash,
+    Eq,
+    Drop,
+}
+
+type Script = Arc<dyn Fn(Method) + Send + Sync>;
+type Scripted = ResourceKind<Handle, Key>;
+
+/// Runs a script in each of its methods. All keys have one hash, so every lookup compares.
+struct Key(usize, Script);
+
+impl Key {
+    fn plain(number: usize) -> Self {
+        Self(number, Arc::new(|_| ()))
+    }
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, _: &mut H) {
+        self.1(Method::Hash);
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.1(Method::Eq);
+        self.0 == other.0
+    }
+}
+
+impl Eq for Key {}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.1(Method::Drop);
+    }
+}
+
+fn never_made() -> Result<Handle, Error> {
+    panic!("the cache missed")
+}
+
+fn an_inconsistent_key_only_misses(backend: Backend) {
+    /// It is unequal to itself, and its hash changes by the step at each call.
+    struct Fickle(Arc<AtomicUsize>, usize);
+    impl Hash for Fickle {
+        fn hash<H: Hasher>(&self, state: &mut H) {
+            state.write_usize(self.0.fetch_add(self.1, Relaxed));
+        }
+    }
+    impl PartialEq for Fickle {
+        fn eq(&self, _: &Self) -> bool {
+            false
+        }
+    }
+    impl Eq for Fickle {}
+
+    let (rig, state) = (Rig::with_budget(backend, 8 * MIB), Arc::new(AtomicUsize::new(0)));
+    for (step, limit, kept) in [(0, 2, 1), (0, usize::MAX, 1), (1, 5, 5)] {
+        let kind = rig.rt.resource_kind("handle", limit).unwrap();
+        (0..100).for_each(|_| drop(kind.cached(Fickle(state.clone(), step), 0, handle).unwrap()));
+        assert_eq!((kind.count(), Arc::strong_count(&state)), (kept, 1 + kept));
+        rig.rt.perform_gc().unwrap();
+        assert_eq!((kind.count(), Arc::strong_count(&state)), (0, 1));
+    }
+}
+
+fn a_key_may_call_back_in(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    for method in [Method::Hash, Method::Eq, Method::Drop] {
+        let kind: Scripted = rig.rt.resource_kind("handle", 4).unwrap();
+        let (rt, same_kind, calls) = (rig.rt.clone(), kind.clone(), Arc::new(AtomicUsize::new(0)));
+        let counter = calls.clone();
+        let script: Script = Arc::new(move |called| {
+            if called == method {
+                counter.fetch_add(1, Relaxed);
+                same_kind.cached(Key::plain(0), 0, handle).unwrap();
+                rt.perform_gc().unwrap();
+            }
+        });
+        let held = kind.cached(Key::plain(1), 0, handle).unwrap();
+        for number in 2..10 {
+            kind.cached(Key(number, script.clone()), 0, handle).unwrap();
+            kind.cached(Key(1, script.clone()), 0, never_made).unwrap();
+        }
+        drop(held);
+        rig.rt.perform_gc().unwrap();
+        assert!(calls.load(Relaxed) >= 16);
+        assert_eq!((kind.count(), rig.rt.stats().cleanup_errors), (0, 0));
+    }
+}
+
+fn a_key_that_panics_loses_no_resource(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let kind: Scripted = rig.rt.resource_kind("handle", 2).unwrap();
+    let panicking = |number, methods: &'static [Method]| {
+        let script =
+            |called| methods.contains(&called).then(|| resume_unwind(Box::new("in a key")));
+        Key(number, Arc::new(move |called| _ = script(called)))
+    };
+    kind.cached(Key::plain(0), 0, handle).unwrap();
+    for methods in [&[Method::Hash][..], &[Method::Eq], &[Method::Eq, Method::Drop]] {
+        let lookup = || kind.cached(panicking(0, methods), 0, handle);
+        assert!(catch_unwind(AssertUnwindSafe(lookup)).is_err());
+        kind.cached(Key::plain(0), 0, never_made).unwrap();
+    }
+    // These drop at a hit, at the limit, in a collection, and with the kind.
+    (0..4).for_each(|n| drop(kind.cached(panicking(n, &[Method::Drop]), 0, handle).unwrap()));
+    rig.rt.perform_gc().unwrap();
+    assert_eq!(kind.count(), 0);
+    (0..2).for_each(|n| drop(kind.cached(panicking(n, &[Method::Drop]), MIB, handle).unwrap()));
+    drop(kind);
+    assert_eq!((rig.rt.stats().resource_bytes, rig.rt.stats().cleanup_errors), (0, 7));
+}
+
+fn a_key_that_caches_another_as_it_drops_does_not_hang(backend: Backend) {
+    fn cache_one(kind: &Scripted, left: &Arc<AtomicUsize>) {
+        let Ok(number) = left.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1)) else { return };
+        let (same_kind, left) = (kind.clone(), left.clone());
+        let script = move |called| (called == Method::Drop).then(|| cache_one(&same_kind, &left));
+        kind.cached(Key(number, Arc::new(move |called| _ = script(called))), MIB, handle).unwrap();
+    }
+    let (rig, left) = (Rig::with_budget(backend, 8 * MIB), Arc::new(AtomicUsize::new(10_000)));
+    let kind: Scripted = rig.rt.resource_kind("handle", 2).unwrap();
+    (0..2).for_each(|_| cache_one(&kind, &left));
+    rig.rt.perform_gc().unwrap();
+    assert!(matches!(kind.create(0, handle), Err(Error::ResourceLimit { .. })));
+    let other = rig.rt.resource_kind::<Handle, ()>("other", 1).unwrap();
+    assert!(matches!(other.create(8 * MIB, handle), Err(Error::OutOfMemory(_))));
+    assert!((9_900..9_998).contains(&left.swap(0, Relaxed)));
+    rig.rt.perform_gc().unwrap();
+    assert_eq!((kind.count(), rig.rt.stats().cleanup_errors), (0, 0));
+}
+
+fn a_key_that_blocks_does_not_hold_up_other_threads(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let kind: Scripted = rig.rt.resource_kind("handle", 2).unwrap();
+    kind.cached(Key::plain(0), 0, handle).unwrap();
+    let (rt, same_kind, first) = (rig.rt.clone(), kind.clone(), std::sync::Once::new());
+    let script = move |called| {
+        let elsewhere = || {
+            same_kind.cached(Key::plain(0), 0, handle).unwrap();
+            assert_eq!(same_kind.count(), 2, "the key was not in use");
+            rt.perform_gc().unwrap();
+        };
+        if called == Method::Eq {
+            first.call_once(|| thread::scope(|scope| drop(scope.spawn(elsewhere))));
+        }
+    };
+    kind.cached(Key(0, Arc::new(script)), 0, handle).unwrap();
+    assert_eq!(kind.count(), 1);
+    rig.rt.perform_gc().unwrap();
+    assert_eq!(kind.count(), 0);
+}
+
+fn threads_that_share_a_key_always_hit(backend: Backend) {
+    let rig = Rig::with_budget(backend, 8 * MIB);
+    let kind: Scripted = rig.rt.resource_kind("handle", 1).unwrap();
+    let key = || Key(0, Arc::new(|_| thread::yield_now()));
+    kind.cached(key(), 0, handle).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| (0..100).for_each(|_| drop(kind.cached(key(), 0, never_made).unwrap())));
+        }
+    });
+    rig.rt.perform_gc().unwrap();
+    assert_eq!(kind.count(), 0);
+}
+
+fn a_key_goes_when_its_resource_is_destroyed_or_replaced(backend: Backend) {
+    let (rig, script) = (Rig::with_budget(backend, 8 * MIB), Arc::new(|_| ()) as Script);
+    let kind: Scripted = rig.rt.resource_kind("handle", 2).unwrap();
+    let key = |number| Key(number, script.clone());
+    (0..10).for_each(|number| kind.cached(key(number), 0, handle).unwrap().destroy().unwrap());
+    assert_eq!(Arc::strong_count(&script), 1);
+    kind.cached(key(0), 0, || kind.cached(key(0), 0, handle).and_then(|_| handle())).unwrap();
+    assert_eq!((kind.count(), Arc::strong_count(&script)), (1, 2));
 }
