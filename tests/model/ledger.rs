@@ -2,9 +2,12 @@
 //!
 //! The runtime catches a panic in a value's drop, so a drop only writes down what is wrong.
 
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpugc::Ticket;
+
+use crate::resources::Handle;
 
 #[derive(Default)]
 pub(crate) struct Entry {
@@ -27,6 +30,8 @@ pub(crate) struct Book {
     /// Every value that the case has had, dead or alive.
     pub(crate) entries: Vec<Entry>,
     pub(crate) dropped_after_work: u64,
+    /// How many cache keys exist.
+    pub(crate) keys: usize,
     wrongs: Vec<String>,
     /// Errors from asking whether work is done, which only an injected failure excuses.
     errors: Vec<String>,
@@ -44,7 +49,12 @@ impl Ledger {
     pub(crate) fn new_value(&self, kind: usize, bytes: usize) -> Value {
         let entries = &mut self.book().entries;
         entries.push(Entry { kind, bytes, ..Entry::default() });
-        Value { id: entries.len() - 1, work: Vec::new(), ledger: self.clone() }
+        Value { id: entries.len() - 1, work: Vec::new(), owned: None, ledger: self.clone() }
+    }
+
+    pub(crate) fn new_key(&self, number: u8) -> Key {
+        self.book().keys += 1;
+        Key { number, ledger: self.clone() }
     }
 
     pub(crate) fn count(&self, chosen: impl Fn(&Entry) -> bool) -> usize {
@@ -64,10 +74,43 @@ impl Ledger {
     }
 }
 
+pub(crate) struct Key {
+    number: u8,
+    ledger: Ledger,
+}
+
+impl Key {
+    /// The key of this number is unequal to itself, as a NaN is.
+    pub(crate) const IRREFLEXIVE: u8 = 3;
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.number == other.number && self.number != Self::IRREFLEXIVE
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    /// Pairs of keys collide.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u8(self.number / 2);
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.ledger.book().keys -= 1;
+    }
+}
+
 pub(crate) struct Value {
     pub(crate) id: usize,
     /// Those of all its guards, since each guard must follow the one before.
     pub(crate) work: Vec<Ticket>,
+    /// An older resource, which stays held until this value drops.
+    pub(crate) owned: Option<Handle>,
     ledger: Ledger,
 }
 

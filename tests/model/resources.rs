@@ -9,7 +9,7 @@ use std::rc::Rc;
 use gpugc::{Error, Resource, ResourceKind, Runtime};
 
 use crate::contents::CELLS_PER_PAGE;
-use crate::ledger::{Entry, Ledger, Value};
+use crate::ledger::{Entry, Key, Ledger, Value};
 use crate::op::{Mode, Order, Part};
 use crate::verdict::{Forecast, Refusal};
 use crate::world::{Queue, World, pick, push};
@@ -23,6 +23,13 @@ pub(crate) struct Handle {
     ledger: Ledger,
 }
 
+impl Clone for Handle {
+    fn clone(&self) -> Self {
+        self.ledger.book().entries[self.id].handles += 1;
+        Self { resource: self.resource.clone(), id: self.id, ledger: self.ledger.clone() }
+    }
+}
+
 impl Drop for Handle {
     fn drop(&mut self) {
         self.ledger.book().entries[self.id].handles -= 1;
@@ -30,7 +37,7 @@ impl Drop for Handle {
 }
 
 pub(crate) struct Kind {
-    kind: ResourceKind<Value, u8>,
+    kind: ResourceKind<Value, Key>,
     /// The last value made for each key, which the cache may since have dropped.
     cache: BTreeMap<u8, usize>,
 }
@@ -47,17 +54,20 @@ impl World<'_> {
         let is_alive = |entry: &Entry| entry.kind == kind && !entry.dropped;
         let was_full = ledger.count(is_alive) == LIMITS[kind];
         let (mut called, mut made) = (false, None);
+        // Half of the values own the newest resource, which makes chains.
+        let owned = self.resources.last().filter(|_| cells % 2 == 1);
         let make = || {
             called = true;
             assert!(ledger.count(is_alive) < LIMITS[kind], "one too many is being made");
-            let value = (!fails).then(|| ledger.new_value(kind, bytes)).ok_or(Error::Freed)?;
-            made = Some(value.id);
+            let mut value = (!fails).then(|| ledger.new_value(kind, bytes)).ok_or(Error::Freed)?;
+            (made, value.owned) = (Some(value.id), owned.cloned());
             Ok(value)
         };
         let result = match key {
-            Some(key) => maker.cached(key, bytes, make),
+            Some(key) => maker.cached(ledger.new_key(key), bytes, make),
             None => maker.create(bytes, make),
         };
+        let key = key.filter(|&key| key != Key::IRREFLEXIVE);
         let cached = key.and_then(|key| cache.get(&key).copied());
         let is_hit = result.is_ok() && !called;
         let must_hit = cached.is_some_and(|id| ledger.book().entries[id].is_held());
@@ -92,6 +102,7 @@ impl World<'_> {
         let in_use = self.ledger.count(|entry| entry.kind == kind && self.must_stay(entry));
         assert_eq!((limit, in_use), (LIMITS[kind], LIMITS[kind]), "the limit was not reached");
         self.knots.assert_no_garbage();
+        self.assert_no_unused_resources();
         self.totals.limits_reached += 1;
     }
 
@@ -156,6 +167,8 @@ impl World<'_> {
 
     pub(crate) fn audit_resources(&self, resource_bytes: usize) {
         assert_eq!(resource_bytes, self.ledger.bytes(|entry| !entry.dropped));
+        let alive = self.ledger.count(|entry| !entry.dropped);
+        assert!(self.ledger.book().keys <= alive, "a key outlived its resource");
         for (index, Kind { kind, .. }) in self.kinds.iter().enumerate() {
             let alive = self.ledger.count(|entry| entry.kind == index && !entry.dropped);
             assert!(kind.count() == alive && alive <= LIMITS[index], "{alive} of {kind:?}");
