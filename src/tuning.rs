@@ -248,6 +248,6 @@ pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// The interval for polling other threads that are collecting or destroying resources.
 pub(crate) const COLLECTOR_NAP: Duration = Duration::from_micros(200);
 
-/// How many levels of resources that own resources one clean-up destroys. It is bounded because
-/// other threads may keep adding more.
-pub(crate) const DEEPEST_RESOURCE_NESTING: usize = 8;
+/// How many rounds in a row a clean-up spends on resources that were made since it began. It is
+/// bounded because drops and other threads may keep adding more.
+pub(crate) const MOST_CLEANUP_ROUNDS: usize = 8;

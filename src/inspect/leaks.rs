@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::report::{growth, section};
 use crate::error::{Error, Result};
@@ -63,7 +63,8 @@ impl Runtime {
             header.holds_data(&state).then_some((header.index, state.generation))
         };
         let old: FxHashSet<_> = memory.table.iter().filter_map(identity).collect();
-        let old_resources = self.resources().by_kind();
+        let old_resources: FxHashMap<_, _> =
+            self.resources().by_kind().into_iter().map(|old| (old.kind.clone(), old)).collect();
 
         // The first round loads libraries and kernels, which is no leak.
         work();
@@ -81,7 +82,7 @@ impl Runtime {
         }
         leaks.arrays.sort_by_key(|array| Reverse(array.bytes));
         for mut kind in self.resources().by_kind() {
-            if let Some(old) = old_resources.iter().find(|old| old.kind == kind.kind) {
+            if let Some(old) = old_resources.get(&kind.kind) {
                 (kind.count, kind.bytes) =
                     (kind.count.saturating_sub(old.count), kind.bytes.saturating_sub(old.bytes));
             }

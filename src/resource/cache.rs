@@ -2,8 +2,9 @@
 //!
 //! A key's `Hash`, `Eq` and `Drop` are user code, so the cache's lock never covers them. A key is
 //! hashed once, and its entry is filed under that hash and a serial number. A lookup takes the keys
-//! of the same hash one at a time, and compares each with the lock released. Removing an entry needs
-//! no comparison, so even an inconsistent key can cause nothing worse than a wrong hit or a miss.
+//! of the same hash one at a time, and compares each with the lock released. Removing an entry
+//! needs no comparison, so even an inconsistent key can cause nothing worse than a wrong hit or a
+//! miss.
 //!
 //! The handles to an entry share a [`Lease`]. A search for an unused entry takes the leased ones
 //! that it meets off the LRU list, so that it meets none twice, and the lease's end puts them back.

@@ -1,8 +1,8 @@
 //! Resources that have lost their last handle, and are waiting for their work to end.
 //!
-//! Each waits for one stamp, and a stream finishes its stamps in order. So they are sorted by stamp,
-//! and a search for the finished leaves each stream at its first unfinished one. A second index
-//! finds the oldest of a kind.
+//! Each waits for one stamp, and a stream finishes its stamps in order. So they are sorted by
+//! stamp, and a search for the finished leaves each stream at its first unfinished one. A second
+//! index finds the oldest of a kind.
 
 use std::collections::BTreeMap;
 use std::mem;

@@ -83,6 +83,10 @@ impl<T: Send + 'static> State<T> {
     }
 }
 
+fn conflict<T>() -> Error {
+    Error::conflict(format_args!("a resource of type {}", std::any::type_name::<T>()))
+}
+
 impl<T: Send + 'static> Resource<T> {
     fn new(resources: &Arc<Resources>, value: T, slot: Slot) -> Self {
         let state =
@@ -103,7 +107,7 @@ impl<T: Send + 'static> Resource<T> {
             return Err(Error::Destroyed);
         }
         stream_use.wait(&state.last_use.into())?;
-        let value = Some(state.value.take().ok_or(Error::Conflict)?);
+        let value = Some(state.value.take().ok_or_else(conflict::<T>)?);
         Ok(ResourceGuard { shared: &self.shared, value, stream_use })
     }
 
@@ -124,7 +128,7 @@ impl<T: Send + 'static> Resource<T> {
             }
             let last_use = state.last_use;
             if resources.memory.order.is_done(last_use) {
-                let dead_resource = state.take_dead().ok_or(Error::Conflict)?;
+                let dead_resource = state.take_dead().ok_or_else(conflict::<T>)?;
                 drop(state);
                 resources.destroy(dead_resource);
                 self.lease.iter().for_each(|lease| lease.remove_entry());

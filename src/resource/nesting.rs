@@ -4,8 +4,9 @@
 //! Rust's own do, which keeps their order. A deeper one is put on the thread's queue, and the
 //! outermost drop runs it before it returns. So a chain of any length drops in a loop.
 //!
-//! A queued resource still has its slot and its charge. So a drop that runs short of either runs the
-//! queue itself, and a resource that was made inside a drop, as a temporary is, may nest deeper.
+//! A queued resource still has its slot and its charge. So a drop that runs short of either runs
+//! the queue itself, and a resource that was made inside a drop, as a temporary is, may nest
+//! deeper.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

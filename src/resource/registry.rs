@@ -1,8 +1,8 @@
 //! A runtime's resources of all kinds, and the destruction of those that nobody is using.
 //!
-//! Destroying one may leave others unused, so a clean-up goes in rounds. Drops and other threads may
-//! also keep making new ones. So it goes on for as long as it finds resources that are older than
-//! itself, which must run out, and then for only a few rounds more.
+//! Destroying one may leave others unused, so a clean-up goes in rounds. Drops and other threads
+//! may also keep making new ones. So it goes on for as long as it finds resources that are older
+//! than itself, which must run out, and then for only a few rounds more.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -20,7 +20,7 @@ use crate::shim::sleep;
 use crate::space::Charges;
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
-use crate::tuning::{COLLECTOR_NAP, DEEPEST_RESOURCE_NESTING};
+use crate::tuning::{COLLECTOR_NAP, MOST_CLEANUP_ROUNDS};
 
 /// A kind's cache, whatever its types.
 pub(super) trait AnyCache: Send + Sync {
@@ -196,7 +196,7 @@ impl Resources {
     pub(crate) fn drop_all_unused(self: &Arc<Self>) -> bool {
         let (before, first_new) = (self.destroyed.load(Relaxed), self.next_serial());
         let (mut patience, mut rounds_of_new) = (self.patience, 0);
-        while rounds_of_new < DEEPEST_RESOURCE_NESTING {
+        while rounds_of_new < MOST_CLEANUP_ROUNDS {
             let destroyed = self.destroyed.load(Relaxed);
             let evicted = self.listed_caches().filter_map(|cache| cache.evict_all()).min();
             let oldest = evicted.into_iter().chain(self.reap(DeadList::take_all)).min();

@@ -303,8 +303,8 @@ gpugc_status gpugc_stream_create(gpugc_runtime runtime, gpugc_stream *stream);
 // of every lease and block on it. If `finalizer` is null, it must stay valid until all the runtime's
 // handles have ended. A failed call does not call `finalizer`.
 //
-// Begin a graph's capture on `raw` only while no other thread is in a call of this runtime, and
-// never with `idle_trim_ms` set.
+// Begin a graph's capture on `raw` only while no other thread is in a call of a runtime on that
+// device, and never with `idle_trim_ms` set.
 gpugc_status gpugc_stream_adopt(gpugc_runtime runtime,
                                 void *raw,
                                 gpugc_finalizer finalizer,

@@ -54,8 +54,8 @@ pub unsafe extern "C" fn gpugc_stream_create(
 /// of every lease and block on it. If `finalizer` is null, it must stay valid until all the runtime's
 /// handles have ended. A failed call does not call `finalizer`.
 ///
-/// Begin a graph's capture on `raw` only while no other thread is in a call of this runtime, and
-/// never with `idle_trim_ms` set.
+/// Begin a graph's capture on `raw` only while no other thread is in a call of a runtime on that
+/// device, and never with `idle_trim_ms` set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpugc_stream_adopt(
     runtime: gpugc_runtime,

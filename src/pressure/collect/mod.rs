@@ -103,6 +103,10 @@ enum Runner {
 }
 
 impl Entry {
+    fn is_foreign(&self) -> bool {
+        !matches!(self.contact, Contact::Heap(_))
+    }
+
     fn runner(&self) -> Runner {
         match self.contact {
             Contact::Heap(_) | Contact::Hook(_) => Runner::Thread(self.thread),
@@ -117,16 +121,20 @@ struct Entries {
     by_attachment: BTreeMap<Key, Entry>,
     /// How many collectors each has, which is never zero.
     runners: BTreeMap<Runner, usize>,
+    /// How many are not heaps.
+    foreign: usize,
 }
 
 impl Entries {
     fn insert(&mut self, attachment: Key, entry: Entry) {
         *self.runners.entry(entry.runner()).or_default() += 1;
+        self.foreign += usize::from(entry.is_foreign());
         self.by_attachment.insert(attachment, entry);
     }
 
     fn remove(&mut self, attachment: Key) -> Option<Entry> {
         let entry = self.by_attachment.remove(&attachment)?;
+        self.foreign -= usize::from(entry.is_foreign());
         match self.runners.get_mut(&entry.runner()) {
             Some(count @ 2..) => *count -= 1,
             _ => _ = self.runners.remove(&entry.runner()),
@@ -151,6 +159,10 @@ impl Collectors {
     #[inline]
     pub(crate) fn any(&self) -> bool {
         self.any.load(Relaxed)
+    }
+
+    fn any_foreign(&self) -> bool {
+        self.any() && self.all.lock().foreign > 0
     }
 
     /// Whether some collector cannot be run from this thread, but only asked.

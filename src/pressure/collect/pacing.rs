@@ -127,7 +127,7 @@ impl Ladder {
     /// heap collects its young in microseconds, so this matters only if there is a foreign
     /// collector.
     pub(in crate::pressure) fn backs_off(&self, requested: usize) -> bool {
-        if !self.collectors.any() {
+        if !self.collectors.any_foreign() {
             return false;
         }
         let budget = self.memory.pool().pages.limits.budget;
