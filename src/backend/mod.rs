@@ -147,6 +147,20 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     fn synchronize(&self, event: RawEvent) -> Result<()>;
 
     unsafe fn copy(&self, copy: Transfer, stream: RawStream) -> Result<()>;
+    /// Queues many small copies, in no order, for about the cost of one. If it fails, some of them
+    /// may have been queued.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy), and also:
+    ///
+    /// 1. All go up or all go down, and the host's side is from `allocate_page_locked`.
+    /// 2. Every address and length is a multiple of 256.
+    /// 3. None writes bytes that another reads or writes.
+    unsafe fn copy_many(&self, copies: &[Transfer], stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for each copy.
+        copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) })
+    }
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()>;
 
     /// Captures in the relaxed mode: only calls on this stream can invalidate the capture.

@@ -133,6 +133,12 @@ impl HostPool {
         }
     }
 
+    /// Whether the block at `address`, which this pool handed out, is page-locked.
+    pub(crate) fn is_page_locked(&self, address: Address) -> bool {
+        let ledger = self.ledger.lock_silently();
+        ledger.pageable.is_empty() || !ledger.pageable.contains(&ledger.space.base(address))
+    }
+
     pub(crate) fn give(&self, returned: Fenced) {
         let mut ledger = self.ledger.lock();
         ledger.returned_bytes += returned.block.len;

@@ -193,7 +193,19 @@ unsafe impl Device for CudaDevice {
             }
             // SAFETY: the caller vouches for the ranges, and only the stream that moves blocks
             // makes copies that overlap.
-            Direction::Within => unsafe { self.slide.launch(copy, stream) },
+            Direction::Within => unsafe { self.kernels.slide.launch(copy, stream) },
+        }
+    }
+
+    unsafe fn copy_many(&self, copies: &[Transfer], stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, and the kernel is loaded only where the device
+        // can use the host's addresses.
+        unsafe {
+            match &self.kernels.gather {
+                // A copy engine need not wait for room beside the program's kernels.
+                Some(gather) if copies.len() > 1 => gather.launch(copies, handle(stream.0)),
+                _ => copies.iter().try_for_each(|&copy| self.copy(copy, stream)),
+            }
         }
     }
 

@@ -1,6 +1,8 @@
 //! The CUDA driver, through cudarc.
 
 mod calls;
+mod gather;
+mod kernel;
 mod load;
 mod slide;
 mod status;
@@ -9,12 +11,13 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{CudaContext, CudaStream, sys};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use self::{gather::Gather, slide::Slide, status::check};
 pub(crate) use self::{load::device_count, status::error};
-use self::{slide::Slide, status::check};
 use super::{DeviceInfo, Previous, RawStream};
 use crate::error::{Error, Result};
 
@@ -24,9 +27,26 @@ const DEFAULT_HEADROOM: usize = 128 << 20;
 pub(crate) struct CudaDevice {
     context: ManuallyDrop<Arc<CudaContext>>,
     info: DeviceInfo,
-    slide: Slide,
+    kernels: ManuallyDrop<Kernels>,
     /// The streams made here. A caller may keep one alive after the runtime has let go of it.
     streams: Mutex<FxHashMap<RawStream, Arc<CudaStream>>>,
+}
+
+struct Kernels {
+    slide: Slide,
+    /// `None` if the device cannot reach page-locked memory at the host's addresses.
+    gather: Option<Gather>,
+}
+
+impl Kernels {
+    fn load(context: &CudaContext) -> Result<Self> {
+        let host_pointers = has(context, Attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)?
+            && has(
+                context,
+                Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+            )?;
+        Ok(Self { slide: Slide::load()?, gather: host_pointers.then(Gather::load).transpose()? })
+    }
 }
 
 impl CudaDevice {
@@ -47,10 +67,11 @@ impl CudaDevice {
     pub(crate) fn adopt(context: Arc<CudaContext>) -> Result<Self> {
         device_count()?;
         let previous = make_current(&context)?;
-        let loaded = describe(&context).and_then(|info| Ok((info, Slide::load()?)));
+        let loaded = describe(&context).and_then(|info| Ok((info, Kernels::load(&context)?)));
         restore(previous);
-        let (info, slide) = loaded?;
-        Ok(Self { context: ManuallyDrop::new(context), info, slide, streams: Mutex::default() })
+        let (info, kernels) = loaded?;
+        let (context, kernels) = (ManuallyDrop::new(context), ManuallyDrop::new(kernels));
+        Ok(Self { context, info, kernels, streams: Mutex::default() })
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -65,9 +86,10 @@ impl CudaDevice {
 impl Drop for CudaDevice {
     fn drop(&mut self) {
         let previous = make_current(&self.context);
-        // SAFETY: the runtime has waited for its streams, and makes no more calls.
-        if let Err(error) = previous.clone().and_then(|_| unsafe { self.slide.unload() }) {
-            crate::log::cleanup_error(&error);
+        match &previous {
+            // SAFETY: this is the field's only drop, and its last use.
+            Ok(_) => unsafe { ManuallyDrop::drop(&mut self.kernels) },
+            Err(error) => crate::log::cleanup_error(error),
         }
         self.streams.get_mut().clear();
         // SAFETY: this is the field's only drop, and its last use. It is dropped by hand because
@@ -96,7 +118,7 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
     let (mut virtual_memory, mut granularity) = (0, 2 << 20);
     // SAFETY: every version has this attribute, and the pointers are to live locals.
     unsafe {
-        let attribute = std::mem::transmute::<u32, sys::CUdevice_attribute>(VIRTUAL_MEMORY);
+        let attribute = std::mem::transmute::<u32, Attribute>(VIRTUAL_MEMORY);
         let status = sys::cuDeviceGetAttribute(&mut virtual_memory, attribute, context.cu_device());
         check("cuDeviceGetAttribute", status)?;
         if virtual_memory != 0 {
@@ -106,8 +128,7 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
             check("cuMemGetAllocationGranularity", status)?;
         }
     }
-    let integrated = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED);
-    let integrated = integrated.map_err(|e| error("cuDeviceGetAttribute", e))? != 0;
+    let integrated = has(context, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
     let info = DeviceInfo {
         name,
         identity: Some(context.ordinal()),
@@ -122,6 +143,10 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
         backed: true,
     };
     Ok(if integrated { info.into_integrated(super::os::memory_limit()) } else { info })
+}
+
+fn has(context: &CudaContext, attribute: Attribute) -> Result<bool> {
+    Ok(context.attribute(attribute).map_err(|e| error("cuDeviceGetAttribute", e))? != 0)
 }
 
 fn location(context: &CudaContext) -> sys::CUmemLocation {

@@ -226,6 +226,13 @@ unsafe impl Device for SimDevice {
         self.call(Call::Copy, |gpu| gpu.submit(Work::Copy(copy), stream))
     }
 
+    unsafe fn copy_many(&self, copies: &[Transfer], stream: RawStream) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        self.call(Call::Copy, |gpu| gpu.submit(Work::Batch(copies.to_vec()), stream))
+    }
+
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()> {
         self.call(Call::Zero, |gpu| gpu.submit(Work::Zero(address, len), stream))
     }

@@ -56,6 +56,12 @@ impl Gpu {
 
     pub(super) fn submit(&mut self, work: Work, stream: RawStream) -> Checked<()> {
         let id = self.streams.enqueue_on(stream)?;
+        if let Work::Batch(copies) = &work
+            && let Some(address) = (copies.iter().flat_map(|copy| [copy.from, copy.to]))
+                .find(|&address| self.memory.is_pageable(address))
+        {
+            violation!("a batch of copies touches {address:#x}, which is pageable");
+        }
         let Some(captured) = self.streams.captured(id) else {
             return self.enqueue(Arc::new([work]), id, Work::name);
         };

@@ -104,6 +104,11 @@ impl Memory {
         (range.end <= end).then_some(side)
     }
 
+    pub(super) fn is_pageable(&self, address: Address) -> bool {
+        let below = self.regions.range(..=address).next_back();
+        below.is_some_and(|(_, region)| region.kind == Kind::Pageable && address < region.end)
+    }
+
     pub(super) fn obtain(&mut self, kind: Kind, len: usize) -> Checked<Option<Address>> {
         let granularity = self.settings.granularity;
         match kind {

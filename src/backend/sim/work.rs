@@ -17,8 +17,14 @@ type Body = dyn Fn(&[&[u8]], &mut [&mut [u8]]) + Send + Sync;
 
 pub(super) enum Work {
     Copy(Transfer),
+    /// At least one copy, from `copy_many`.
+    Batch(Vec<Transfer>),
     Zero(Address, usize),
-    Kernel { inputs: Vec<(Address, usize)>, outputs: Vec<(Address, usize)>, body: Box<Body> },
+    Kernel {
+        inputs: Vec<(Address, usize)>,
+        outputs: Vec<(Address, usize)>,
+        body: Box<Body>,
+    },
 }
 
 pub(super) struct Touch {
@@ -43,6 +49,7 @@ impl Work {
             Self::Copy(Transfer { direction: Direction::Up, .. }) => "an upload",
             Self::Copy(Transfer { direction: Direction::Down, .. }) => "a download",
             Self::Copy(_) => "a copy",
+            Self::Batch(_) => "a batch of copies",
             Self::Zero(..) => "a fill",
             Self::Kernel { .. } => "a kernel",
         }
@@ -65,6 +72,7 @@ impl Work {
                 }
                 Ok(smallvec![source, target])
             }
+            Self::Batch(copies) => batch_touches(copies),
             &Self::Zero(address, len) => {
                 Ok(smallvec![Touch::new(address, len, Side::Device, true)?])
             }
@@ -94,10 +102,10 @@ impl Work {
         // SAFETY: the caller vouches for the ranges. `ptr::copy` allows overlap, and `touches` lets
         // no output of a kernel overlap another of its ranges.
         unsafe {
+            let copy = |it: &Transfer| ptr::copy(os::pointer(it.from), os::pointer(it.to), it.len);
             match self {
-                Self::Copy(copy) => {
-                    ptr::copy(os::pointer(copy.from), os::pointer(copy.to), copy.len);
-                }
+                Self::Copy(one) => copy(one),
+                Self::Batch(copies) => copies.iter().for_each(copy),
                 &Self::Zero(address, len) => os::pointer(address).write_bytes(0, len),
                 Self::Kernel { inputs, outputs, body } => {
                     let read = |&(at, len): &_| slice::from_raw_parts(start(at, len), len);
@@ -110,6 +118,27 @@ impl Work {
         }
         Ok(())
     }
+}
+
+fn batch_touches(copies: &[Transfer]) -> Checked<SmallVec<[Touch; 4]>> {
+    let mut touches = SmallVec::<[Touch; 4]>::new();
+    for copy in copies {
+        if copy.direction == Direction::Within || copy.direction != copies[0].direction {
+            violation!("the copies of a batch must all go up or all go down");
+        }
+        if (copy.to | copy.from | copy.len) % ALIGNMENT != 0 {
+            violation!("{copy:#x?} is in a batch, so it must be aligned to {ALIGNMENT} bytes");
+        }
+        touches.extend(Work::Copy(*copy).touches()?);
+    }
+    // The sources are all on the other side, so only the targets can conflict.
+    touches.sort_by_key(|touch| (touch.write, touch.range.start));
+    if let Some([a, b]) =
+        touches.windows(2).find(|pair| pair[0].write && pair[0].overlaps(&pair[1]))
+    {
+        violation!("two copies of a batch conflict, writing {:#x?} and {:#x?}", a.range, b.range);
+    }
+    Ok(touches)
 }
 
 /// An empty range may have any address, but its slice must be aligned for every element type.

@@ -1,6 +1,7 @@
 //! Tests that drive the `Device` trait directly. Each violation has a twin that does the same
 //! thing correctly, to show that the report is about the mistake.
 
+mod batches;
 mod capture;
 mod failures;
 mod handles;
@@ -136,6 +137,7 @@ safe_wrappers! {
     fn write(at: Address, len: usize, on: RawStream) -> () = zero(at, len, on);
     fn transfer(direction: Direction, to: Address, from: Address, len: usize, on: RawStream) -> ()
         = copy(Transfer { direction, to, from, len }, on);
+    fn batch(copies: &[Transfer], on: RawStream) -> () = copy_many(copies, on);
     fn kernel(
         on: RawStream,
         inputs: Ranges,

@@ -1,0 +1,62 @@
+//! Launches the kernel in `gather.cu`, for many small copies to or from page-locked memory.
+//!
+//! A copy costs the host over two microseconds, however short it is. The kernel reaches the host's
+//! memory directly, and gets its list as an argument, so nothing has to outlive the call.
+
+use cudarc::driver::sys;
+
+use super::kernel::{Kernel, THREADS};
+use crate::backend::Transfer;
+use crate::error::{Error, Result};
+
+const MOST_COPIES: usize = 200;
+const ROW: usize = 256;
+const ROWS_PER_BLOCK: u32 = THREADS / 16;
+/// These keep 256 KiB on its way, which fills the link and leaves the device to other kernels.
+const MOST_BLOCKS: u32 = 64;
+
+#[repr(C)]
+struct Batch {
+    to: [u64; MOST_COPIES],
+    from: [u64; MOST_COPIES],
+    /// The first row of each copy, and then the number of rows.
+    starts: [u32; MOST_COPIES + 1],
+    count: u32,
+}
+
+const _: () = assert!(size_of::<Batch>() <= 4096, "a kernel's arguments are at most 4 KiB");
+
+pub(super) struct Gather(Kernel);
+
+impl Gather {
+    pub(super) fn load() -> Result<Self> {
+        Kernel::load(include_str!("gather.ptx"), c"gather").map(Self)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Device::copy_many`](crate::backend::Device::copy_many), and the device reaches
+    /// page-locked memory at the host's addresses.
+    pub(super) unsafe fn launch(&self, copies: &[Transfer], stream: sys::CUstream) -> Result<()> {
+        for copies in copies.chunks(MOST_COPIES) {
+            let mut batch = Batch {
+                to: [0; MOST_COPIES],
+                from: [0; MOST_COPIES],
+                starts: [0; MOST_COPIES + 1],
+                count: copies.len() as u32,
+            };
+            let mut rows = 0;
+            for (index, copy) in copies.iter().enumerate() {
+                debug_assert!((copy.to | copy.from | copy.len).is_multiple_of(ROW));
+                rows = u32::try_from(rows as usize + copy.len / ROW)
+                    .map_err(|_| Error::Unsupported("a batch of copies is under 1 TiB"))?;
+                (batch.to[index], batch.from[index]) = (copy.to as u64, copy.from as u64);
+                batch.starts[index + 1] = rows;
+            }
+            let blocks = rows.div_ceil(ROWS_PER_BLOCK).min(MOST_BLOCKS);
+            // SAFETY: the kernel takes one `Batch`, and touches only the caller's ranges.
+            unsafe { self.0.launch(blocks, [&batch], stream) }?;
+        }
+        Ok(())
+    }
+}
