@@ -21,7 +21,7 @@ pub(crate) struct ArrayState {
     /// The stream that used it last, whose nursery gets the block.
     pub(crate) home: StreamId,
     pub(crate) fast_path: FastPathState,
-    /// The next capture will check it for open guards: see [`GuardedArrays`].
+    /// The next capture will check it for open guards: see `guarded`.
     pub(crate) listed_as_guarded: bool,
     /// The length of its block, whether or not it has one now.
     pub(crate) capacity: usize,

@@ -113,6 +113,7 @@ pub(super) struct Attempt {
     /// Its collections are postponed, since the last ones found nothing.
     backs_off: bool,
     rounds_of_others: u32,
+    cache_rounds_left: Option<u64>,
 }
 
 impl Attempt {
@@ -170,7 +171,13 @@ impl Ladder {
                 attempt.backs_off = can_postpone && self.backs_off(attempt.report.requested);
                 !attempt.backs_off && self.collect_under_pressure(Depth::Young, attempt)
             }
-            Remedy::CachedResource => demand.drop_cached(),
+            Remedy::CachedResource => {
+                // A value's drop may cache another, so this goes on for no more rounds than there had been
+                // resources.
+                let left =
+                    attempt.cache_rounds_left.get_or_insert_with(|| self.resources.next_serial());
+                left.checked_sub(1).map(|fewer| *left = fewer).is_some() && demand.drop_cached()
+            }
             Remedy::FullCollection
                 if attempt.backs_off || can_postpone && self.too_soon_for_full() =>
             {

@@ -63,7 +63,9 @@ impl Demand for LibraryDemand<'_> {
         let (ladder, memory) = (self.ladder, &*self.ladder.memory);
         memory.driver().check()?;
         // With eviction on, the garbage of a thread that does not answer can be spilled instead.
-        if remedy == Remedy::FullCollection && !ladder.settings.evict {
+        // Another runtime's thread does not wait, since the silent thread may be waiting for it in
+        // turn.
+        if remedy == Remedy::FullCollection && !ladder.settings.evict && self.asks_others {
             ladder.await_answers(attempt, &|| false);
         }
         if remedy != Remedy::DoublingEviction {

@@ -1,4 +1,8 @@
 //! Makes room for one block by compaction and eviction, or finds out what is in the way.
+//!
+//! Each round takes a free span if one fits, else slides if there are enough free bytes, else
+//! evicts. Once arrays are being evicted anyway, the first few rounds accept only cheap slides.
+//! When nothing more can be evicted, any slide is accepted, and at last everything is packed, once.
 
 use super::Ladder;
 use super::census::Census;

@@ -1,7 +1,8 @@
 //! The process's other runtimes on the same device.
 //!
 //! Two libraries in one program may each open a runtime. When the device, rather than the budget,
-//! is what runs out, one has the others give memory back. It holds no lock of its own meanwhile.
+//! is what runs out, one has the others give memory back. It holds no lock of its own meanwhile. It
+//! does keep them alive, so if one's last handle drops just then, that runtime ends on this thread.
 
 use std::ptr;
 use std::sync::{Arc, Weak};

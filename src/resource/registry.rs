@@ -61,7 +61,7 @@ impl Resources {
         }
     }
 
-    pub(super) fn next_serial(&self) -> Serial {
+    pub(crate) fn next_serial(&self) -> Serial {
         self.serials.fetch_add(1, Relaxed)
     }
 

@@ -87,7 +87,8 @@ impl Pages {
         Ok(allowed.min(self.whole(free.saturating_sub(self.limits.headroom))))
     }
 
-    /// For a request that has failed: whether the device had less to give than the budget allowed.
+    /// For a request that could not grow: whether the device was the cause. It was if the budget
+    /// has room for the request, or has more room than the device.
     pub(crate) fn is_limited_by_device(&self, requested: usize, order: &Order) -> Result<bool> {
         Ok(self.room_in_budget() >= requested || self.room_in_budget() > self.room(order)?)
     }

@@ -141,6 +141,8 @@ impl Borrow {
                     state.set_block(fenced);
                 } else {
                     state = header.load(state, fenced, (!capturing).then_some(stream.id()))?;
+                    // A capture that began on another stream meanwhile may have taken it off the list.
+                    memory.guarded.list(&mut state, header.index);
                 }
             }
             // A capture cannot wait for outside work: its graph does, at each launch.

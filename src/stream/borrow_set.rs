@@ -45,7 +45,7 @@ pub(super) fn open_set(
     }
     // Without eviction or virtual memory, separate blocks may fit where a single one does not.
     let set = open_each(wants, stream, wait, Effort::WithoutWaiting, Blocks::default())?;
-    Ok(set.unwrap_or_default())
+    Ok(set.expect("only a brief effort gives up without an error"))
 }
 
 /// Blocks for the arrays that have none, which go back if they are not used.
@@ -67,7 +67,9 @@ fn open_each(
                 continue;
             }
             let effort = if holds_memory { effort } else { Effort::Full };
-            let block = blocks.remove(&want.header.index).and_then(|mut it| it.block.take());
+            let block =
+                if want.range.is_empty() { None } else { blocks.remove(&want.header.index) };
+            let block = block.and_then(|mut unused| unused.block.take());
             match Borrow::open(want, stream, wait, effort, block) {
                 Ok(borrow) => set[position] = Some((borrow, ThreadHold::new())),
                 Err(Error::OutOfMemory(_)) if effort == Effort::Brief => return Ok(None),

@@ -42,7 +42,7 @@ pub(super) fn begin_borrow(
     let address = NonZeroUsize::new(block.address + range.start)?;
     match contents {
         Contents::Dirty => {}
-        // The death of the header's last array may have made it ready, without this check.
+        // `array::fast_path::die` makes a header ready without checking that it is listed.
         Contents::Blank if !*listed_as_guarded => return None,
         Contents::Blank => *contents = Contents::Dirty,
         // Writing a clean array has to release its backing.

@@ -82,7 +82,9 @@ impl StreamState {
         if opened.is_ok() {
             self.add_to_footprint(wants);
         } else {
-            // They were not overwritten after all, so the graph would spoil what they come to hold.
+            // The arrays that got spares were not overwritten after all, so the graph would spoil
+            // what they come to hold. Each gives its spare back, unless another stream has used it
+            // since.
             let (mut pool, mut footprint) = (self.memory.pool(), self.footprint.lock());
             for want in given {
                 footprint.make_spare(want.header.index, &mut pool, self, |_, state| {
