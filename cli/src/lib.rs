@@ -10,6 +10,7 @@ mod inspect;
 mod log;
 mod page;
 mod replay;
+mod schedule;
 mod terminal;
 
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! `gpugc inspect`: what a log says by itself, gathered in one pass.
 
 mod growth;
+mod launches;
 mod sizes;
 mod survey;
 mod text;
@@ -10,9 +11,10 @@ use std::path::PathBuf;
 
 use self::survey::Survey;
 use crate::failure::Failure;
-use crate::log;
+use crate::log::{self, Entry};
 use crate::page::PageFile;
 use crate::replay::{self, Recording};
+use crate::schedule::Schedule;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -30,14 +32,17 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<String, Failure> {
     let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
     let mut recording = page.transpose()?.map(|page| Recording::new(Some(page)));
-    let mut survey = Survey::default();
-    let totals = log::read(&options.log, |event| {
-        survey.add(&event);
-        recording.as_mut().map_or(Ok(()), |recording| recording.push(event))
+    let (mut survey, mut schedule) = (Survey::default(), Schedule::default());
+    let totals = log::read(&options.log, |entry| {
+        match entry {
+            Entry::Block(event) => survey.add(event),
+            Entry::Launch(launch) => schedule.push(launch)?,
+        }
+        recording.as_mut().map_or(Ok(()), |recording| recording.push(entry))
     })?;
-    let findings = survey.finish(totals);
+    let findings = survey.finish(totals, &schedule);
     if let Some(recording) = recording {
-        replay::draw(recording, &options.log, &findings.totals)?;
+        replay::draw(recording, &schedule, &options.log, &findings.totals)?;
     }
     if options.json {
         serde_json::to_string_pretty(&findings).map_err(Failure::failed)

@@ -5,9 +5,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::growth::{Growth, Period};
+use super::launches::Launches;
 use super::sizes::{Class, Sizes};
 use super::unfreed::{Group, Unfreed};
 use crate::log::{Action, Event, Totals};
+use crate::schedule::Schedule;
 
 /// The fields are the JSON keys.
 #[derive(Serialize)]
@@ -19,6 +21,8 @@ pub(super) struct Findings {
     pub(super) unfreed: Vec<Group>,
     pub(super) growth: Vec<Period>,
     pub(super) sizes: Vec<Class>,
+    #[serde(flatten)]
+    pub(super) launches: Option<Launches>,
 }
 
 struct Peak {
@@ -54,9 +58,10 @@ impl Survey {
         self.growth.add(event, self.live_bytes);
     }
 
-    pub(super) fn finish(self, totals: Totals) -> Findings {
+    pub(super) fn finish(self, totals: Totals, schedule: &Schedule) -> Findings {
         let timed = totals.has_times();
         Findings {
+            launches: Launches::of(schedule, totals.peak_live_bytes),
             totals,
             peak_line: self.peak.as_ref().map(|peak| peak.line),
             peak_seconds: self.peak.filter(|_| timed).map(|peak| peak.at.as_secs_f64()),

@@ -3,6 +3,7 @@
 use gpugc::Bytes;
 
 use super::growth::Period;
+use super::launches::Launches;
 use super::sizes::Class;
 use super::survey::Findings;
 use super::unfreed::Group;
@@ -15,13 +16,31 @@ pub(super) fn render(findings: &Findings) -> String {
     let over = totals.log_seconds.map(|time| format!(", over {time:.3} s")).unwrap_or_default();
     let when = peak_seconds.map(|time| format!(", after {time:.3} s")).unwrap_or_default();
     let line = peak_line.map(|line| format!(" at line {line}")).unwrap_or_default();
-    let summary = [
+    let mut summary = vec![
         ("allocations", format!("{}{over}", totals.allocations)),
         ("peak live", format!("{}{line}{when}", size(totals.peak_live_bytes))),
         ("never freed", format!("{} ({})", totals.unfreed_allocations, size(totals.unfreed_bytes))),
     ];
-    let summary = summary.map(|(label, value)| format!("{label:<16} {value}\n")).concat();
-    [summary, unfreed(&findings.unfreed), growth(&findings.growth), sizes(&findings.sizes)].concat()
+    if let Some(found) = &findings.launches {
+        let (count, milliseconds) = (found.launches, found.launch_seconds * 1e3);
+        let (bytes, line) = (size(found.largest_launch_bytes), found.largest_launch_line);
+        summary.extend([
+            ("launches", format!("{count}, recorded as {milliseconds:.3} ms")),
+            ("largest launch", format!("{bytes} at line {line}; no smaller budget can work")),
+        ]);
+    }
+    let summary = summary.iter().map(|(label, value)| format!("{label:<16} {value}\n")).collect();
+    let bounds = findings.launches.as_ref().map(bounds).unwrap_or_default();
+    [summary, bounds, unfreed(&findings.unfreed), growth(&findings.growth), sizes(&findings.sizes)]
+        .concat()
+}
+
+fn bounds(launches: &Launches) -> String {
+    let rows = launches.budgets.iter().map(|bound| {
+        let least = bound.least_loaded_bytes.map_or("a launch does not fit".into(), size);
+        ([format!("{}x", bound.share), size(bound.budget_bytes), least], String::new())
+    });
+    table("The least that eviction must bring back", ["of peak", "budget", "least"], rows)
 }
 
 fn unfreed(groups: &[Group]) -> String {

@@ -11,10 +11,10 @@ use super::{Action, Event, Flaw, Totals};
 const MOST_LIVE_BLOCKS: u64 = 750_000;
 
 #[derive(Clone, Copy)]
-struct Block {
-    line: u64,
-    slot: usize,
-    bytes: u64,
+pub(super) struct Block {
+    pub(super) line: u64,
+    pub(super) slot: usize,
+    pub(super) bytes: u64,
 }
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub(super) struct Ledger {
     /// Blocks of no bytes take no room, so any number can share a pointer with another block.
     empty: HashMap<u64, Vec<Block>>,
     spare_slots: Vec<usize>,
+    /// The line that allocated the block in each slot, or zero for a spare slot.
+    lines: Vec<u64>,
     /// What is unfreed so far is what is live.
     pub(super) totals: Totals,
 }
@@ -31,11 +33,12 @@ impl Ledger {
     /// The row's event, unless it is skipped.
     pub(super) fn enter(
         &mut self,
+        action: Action,
         row: &Row,
         at: Duration,
         warnings: &mut Warnings,
     ) -> Result<Option<Event>, Flaw> {
-        let &Row { line, action, stream, .. } = row;
+        let &Row { line, stream, .. } = row;
         let entered = match action {
             _ if row.pointer == 0 => Err(Warning::NullPointer),
             Action::Allocate if row.ends_in_size => Err(Warning::MaybeCutShort),
@@ -46,7 +49,17 @@ impl Ledger {
         Ok(block.map(|Block { slot, bytes, .. }| Event { line, at, action, slot, bytes, stream }))
     }
 
-    fn allocate(&mut self, &Row { line, pointer, bytes, .. }: &Row) -> Result<Block, Flaw> {
+    /// The live block at a pointer. One with bytes comes before any without.
+    pub(super) fn find(&self, pointer: u64) -> Option<Block> {
+        self.live.get(&pointer).or_else(|| self.empty.get(&pointer)?.last()).copied()
+    }
+
+    /// Whether the block that `line` allocated in `slot` is still live.
+    pub(super) fn is_live(&self, slot: usize, line: u64) -> bool {
+        self.lines[slot] == line
+    }
+
+    fn allocate(&mut self, &Row { line, pointer, size: bytes, .. }: &Row) -> Result<Block, Flaw> {
         let totals = &mut self.totals;
         if totals.unfreed_allocations == MOST_LIVE_BLOCKS {
             let cause = format!("more blocks are live than the limit of {MOST_LIVE_BLOCKS}");
@@ -54,6 +67,8 @@ impl Ledger {
         }
         let slot = self.spare_slots.pop().unwrap_or(totals.unfreed_allocations as usize);
         let block = Block { line, slot, bytes };
+        self.lines.resize(self.lines.len().max(slot + 1), 0);
+        self.lines[slot] = line;
         if bytes == 0 {
             self.empty.entry(pointer).or_insert_with(|| Vec::with_capacity(1)).push(block);
         } else if let Some(earlier) = self.live.insert(pointer, block) {
@@ -74,7 +89,7 @@ impl Ledger {
 
     /// A free whose size is zero may just not know it.
     fn free(&mut self, row: &Row) -> Result<Result<Block, Warning>, String> {
-        let &Row { pointer, bytes, .. } = row;
+        let &Row { pointer, size: bytes, .. } = row;
         let block = match self.take_empty(row) {
             Some(block) => block,
             None => match self.live.get(&pointer) {
@@ -93,13 +108,14 @@ impl Ledger {
             },
         };
         self.spare_slots.push(block.slot);
+        self.lines[block.slot] = 0;
         self.totals.unfreed_allocations -= 1;
         self.totals.unfreed_bytes -= block.bytes;
         Ok(Ok(block))
     }
 
     fn take_empty(&mut self, row: &Row) -> Option<Block> {
-        let blocks = (row.bytes == 0).then(|| self.empty.get_mut(&row.pointer))??;
+        let blocks = (row.size == 0).then(|| self.empty.get_mut(&row.pointer))??;
         let block = blocks.pop();
         if blocks.is_empty() {
             self.empty.remove(&row.pointer);

@@ -2,8 +2,9 @@
 //!
 //! A log is read once, from start to end, so it may be a pipe. Each layer uses the one before:
 //! [`source`] undoes compression and wide encodings, [`lines`] and [`cells`] split the text,
-//! [`rows`] finds the header and the rows that mean something, and [`ledger`] pairs each free with
-//! its allocation. Memory depends on the live blocks, and not on the log's length.
+//! [`rows`] finds the header and the rows that mean something, [`ledger`] pairs each free with its
+//! allocation, and [`launches`] gathers the uses of each launch. Memory depends on the live blocks
+//! and the uses that await a launch, and not on the log's length.
 //!
 //! A row that is known to change nothing is skipped with a warning. One that could be read in two
 //! ways stops the reading.
@@ -11,6 +12,7 @@
 mod cells;
 mod clock;
 mod header;
+mod launches;
 mod ledger;
 mod lines;
 mod rows;
@@ -24,8 +26,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use self::launches::Launches;
 use self::ledger::Ledger;
-use self::rows::Rows;
+use self::rows::{Kind, Rows};
 use self::warnings::Warnings;
 use crate::failure::Failure;
 use crate::terminal;
@@ -48,6 +51,53 @@ pub(crate) struct Event {
     pub(crate) bytes: u64,
     /// The stream's handle in the logged program.
     pub(crate) stream: u64,
+}
+
+/// What a launch does with an array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// It changes the contents, and needs the earlier ones.
+    Write,
+    /// It replaces the contents.
+    Overwrite,
+}
+
+/// One array of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Use {
+    pub(crate) access: Access,
+    pub(crate) slot: usize,
+    /// The line that allocated the array, which unlike its slot is never reused.
+    pub(crate) allocated_at: u64,
+    pub(crate) bytes: u64,
+}
+
+/// A kernel. Its arrays are live, and each is named once.
+#[derive(Debug)]
+pub(crate) struct Launch {
+    pub(crate) line: u64,
+    /// As in [`Event`].
+    pub(crate) at: Duration,
+    pub(crate) stream: u64,
+    /// Its time on the device.
+    pub(crate) nanoseconds: u64,
+    pub(crate) uses: Vec<Use>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Entry {
+    Block(Event),
+    Launch(Launch),
+}
+
+impl Entry {
+    fn line(&self) -> u64 {
+        match self {
+            Self::Block(event) => event.line,
+            Self::Launch(launch) => launch.line,
+        }
+    }
 }
 
 /// What a log says by itself. Bytes are as requested, without rounding.
@@ -91,29 +141,44 @@ impl Flaw {
     }
 }
 
-/// Gives a log's events in order.
+/// Gives a log's entries in order.
 struct Reader {
     rows: Rows,
     ledger: Ledger,
+    launches: Launches,
     warnings: Warnings,
 }
 
 impl Reader {
     fn new(text: Box<dyn Read>) -> Self {
-        Self { rows: Rows::new(text), ledger: Ledger::default(), warnings: Warnings::default() }
+        Self {
+            rows: Rows::new(text),
+            ledger: Ledger::default(),
+            launches: Launches::default(),
+            warnings: Warnings::default(),
+        }
     }
 
-    fn next(&mut self) -> Result<Option<Event>, Flaw> {
-        let Self { rows, ledger, warnings } = self;
+    fn next(&mut self) -> Result<Option<Entry>, Flaw> {
+        let Self { rows, ledger, launches, warnings } = self;
         while let Some(row) = rows.next(warnings)? {
-            if let Some(event) = ledger.enter(&row, rows.elapsed(), warnings)? {
-                return Ok(Some(event));
+            let at = rows.elapsed();
+            let entry = match row.kind {
+                Kind::Block(action) => ledger.enter(action, &row, at, warnings)?.map(Entry::Block),
+                Kind::Use(access) => {
+                    launches.add_use(access, &row, ledger, warnings).map(|()| None)?
+                }
+                Kind::Launch => launches.launch(&row, at, ledger, warnings).map(Entry::Launch),
+            };
+            if entry.is_some() {
+                return Ok(entry);
             }
         }
         Ok(None)
     }
 
     fn finish(mut self) -> (Totals, Warnings) {
+        self.launches.finish(&mut self.warnings);
         let log_seconds = self.rows.finish(&mut self.warnings);
         (Totals { log_seconds, ..self.ledger.totals }, self.warnings)
     }
@@ -129,17 +194,17 @@ pub(crate) fn place(path: &Path, line: u64) -> String {
     format!("{}, line {line}", name(path))
 }
 
-/// Hands each event to `visit`, showing progress and then any warnings. `-` is standard input.
+/// Hands each entry to `visit`, showing progress and then any warnings. `-` is standard input.
 pub(crate) fn read(
     path: &Path,
-    mut visit: impl FnMut(Event) -> Result<(), Failure>,
+    mut visit: impl FnMut(&Entry) -> Result<(), Failure>,
 ) -> Result<Totals, Failure> {
     let refuse = |Flaw { line, cause, .. }| {
         Failure::bad_input(cause).at(line.map_or_else(|| name(path), |line| place(path, line)))
     };
     let mut reader = Reader::new(source::open(path).map_err(refuse)?);
-    while let Some(event) = reader.next().map_err(refuse)? {
-        visit(event).map_err(|failure| failure.at(place(path, event.line)))?;
+    while let Some(entry) = reader.next().map_err(refuse)? {
+        visit(&entry).map_err(|failure| failure.at(place(path, entry.line())))?;
     }
     let (totals, warnings) = reader.finish();
     for (line, text) in warnings.summarise() {
@@ -155,7 +220,7 @@ pub(crate) fn read(
 /// returns the warnings.
 ///
 /// `visit` gets each event's line, its block's slot, and the size if it is an allocation. A slot
-/// names a block while it lives, and is reused afterwards.
+/// names a block while it lives, and is reused afterwards. Launches are left out.
 pub fn read_whole(
     file: impl Read + 'static,
     mut visit: impl FnMut(u64, usize, Option<u64>) -> Result<(), String>,
@@ -165,8 +230,10 @@ pub fn read_whole(
         terminal::escape(&format!("{subject} {summary}: {cause}"))
     };
     let mut reader = Reader::new(source::decode(file).map_err(refuse)?);
-    while let Some(Event { line, action, slot, bytes, .. }) = reader.next().map_err(refuse)? {
-        visit(line, slot, (action == Action::Allocate).then_some(bytes))?;
+    while let Some(entry) = reader.next().map_err(refuse)? {
+        if let Entry::Block(Event { line, action, slot, bytes, .. }) = entry {
+            visit(line, slot, (action == Action::Allocate).then_some(bytes))?;
+        }
     }
     let (_, warnings) = reader.finish();
     if let Some(line) = warnings.cut_short_at() {

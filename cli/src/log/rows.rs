@@ -1,4 +1,4 @@
-//! Finds the rows that allocate or free, among titles, comments, headers and a ragged end.
+//! Finds the rows that have an action, among titles, comments, headers and a ragged end.
 //!
 //! Only the last line can have been cut short, and then only in its last cell. So a fault there is
 //! a warning, and the same fault anywhere else is an error.
@@ -11,18 +11,27 @@ use super::clock::Clock;
 use super::header::{Header, RMM_HEADER};
 use super::lines::Lines;
 use super::warnings::{Warning, Warnings};
-use super::{Action, Flaw, values};
+use super::{Access, Action, Flaw, values};
 
 /// A file that is no log is refused after this many lines of text.
 const MOST_TITLE_LINES: usize = 1000;
 /// The most of a cell that a message repeats.
 const QUOTED_CHARACTERS: usize = 40;
 
+/// What a row's Action cell says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Block(Action),
+    Use(Access),
+    Launch,
+}
+
 pub(super) struct Row {
     pub(super) line: u64,
-    pub(super) action: Action,
+    pub(super) kind: Kind,
     pub(super) pointer: u64,
-    pub(super) bytes: u64,
+    /// Bytes, or the nanoseconds of a launch.
+    pub(super) size: u64,
     pub(super) stream: u64,
     /// The file ends in the size, which may have had more digits.
     pub(super) ends_in_size: bool,
@@ -42,11 +51,19 @@ pub(super) struct Rows {
     cells: Cells,
     header: Option<Header>,
     clock: Clock,
+    /// A row so far was a use or a launch.
+    has_uses: bool,
 }
 
 impl Rows {
     pub(super) fn new(text: Box<dyn Read>) -> Self {
-        Self { lines: Lines::new(text), cells: Cells::new(), header: None, clock: Clock::default() }
+        Self {
+            lines: Lines::new(text),
+            cells: Cells::new(),
+            header: None,
+            clock: Clock::default(),
+            has_uses: false,
+        }
     }
 
     pub(super) fn next(&mut self, warnings: &mut Warnings) -> Result<Option<Row>, Flaw> {
@@ -58,6 +75,7 @@ impl Rows {
                     if header.time.is_some_and(|time| !self.clock.advance(self.cells.get(time))) {
                         warnings.add(Warning::UnreadableTime, line);
                     }
+                    self.has_uses |= !matches!(row.kind, Kind::Block(_));
                     return Ok(Some(row));
                 }
                 Err(Reject::Skip(warning)) => {
@@ -116,7 +134,7 @@ impl Rows {
                 return Ok(header);
             }
             let Lines { text, number, .. } = &self.lines;
-            if looks_like_row(text) {
+            if self.looks_like_row(text) {
                 let cause = format!("this row has no header above it, such as {RMM_HEADER}");
                 return Err(Flaw::at(*number, cause));
             }
@@ -151,7 +169,8 @@ impl Rows {
                 return Ok(Err(Reject::Skip(Warning::CutShort)));
             }
             // Text that belongs to the cell comes before the closing quote.
-            if self.lines.text.split(|&byte| byte == b'"').next().is_some_and(looks_like_row) {
+            let quoted = self.lines.text.split(|&byte| byte == b'"').next();
+            if quoted.is_some_and(|text| self.looks_like_row(text)) {
                 return Err(unclosed());
             }
             split = self.cells.extend(&self.lines.text);
@@ -183,22 +202,27 @@ impl Rows {
             let (count, width) = (cells.len(), header.width);
             return Err(Reject::Row(format!("the row has {count} cells, and the header {width}")));
         }
-        let action = action.flatten().ok_or_else(|| {
-            bad("action", header.action, "is not allocate, free or allocate failure")
+        let kind = action.flatten().ok_or_else(|| {
+            let cause =
+                "is not allocate, free or allocate failure, nor read, write, overwrite or launch";
+            bad("action", header.action, cause)
         })?;
         let handle = |name, column| {
             values::handle(cells.get(column)).map_err(|cause| bad(name, column, cause))
         };
-        let pointer = handle("pointer", header.pointer)?;
+        let pointer = if kind == Kind::Launch { 0 } else { handle("pointer", header.pointer)? };
         let stream = header.stream.map_or(Ok(0), |column| handle("stream", column))?;
-        let bytes = match cells.get(header.size) {
-            [] if action == Action::Free => 0,
-            cell => values::size(cell, SEPARATORS[cells.dialect] == b',')
+        let decimal_point = SEPARATORS[cells.dialect] == b',';
+        let size = match (kind, cells.get(header.size)) {
+            (Kind::Block(Action::Free) | Kind::Use(_), []) => 0,
+            (Kind::Launch, cell) => values::nanoseconds(cell, decimal_point)
+                .map_err(|cause| bad("launch's time", header.size, cause))?,
+            (_, cell) => values::size(cell, decimal_point)
                 .map_err(|cause| bad("size", header.size, cause))?,
         };
         let ends_in_size =
             !lines.terminated && header.size + 1 == cells.len() && !lines.text.ends_with(b"\"");
-        Ok(Row { line, action, pointer, bytes, stream, ends_in_size })
+        Ok(Row { line, kind, pointer, size, stream, ends_in_size })
     }
 
     /// Whether the line is text, such as a title or a total, rather than a damaged row.
@@ -208,8 +232,26 @@ impl Rows {
         first.is_none_or(|byte| !byte.is_ascii_digit())
             && beside_first(header.action)
             && beside_first(header.pointer)
-            && values::action(self.cells.get(0)).is_none()
-            && !looks_like_row(&self.lines.text)
+            && !self.is_action(self.cells.get(0))
+            && !self.looks_like_row(&self.lines.text)
+    }
+
+    /// Whether a line has an action and a pointer, however they are separated.
+    fn looks_like_row(&self, line: &[u8]) -> bool {
+        let words = || line.split(|byte| !byte.is_ascii_alphanumeric());
+        let is_pointer = |word: &[u8]| {
+            (word.len() >= 8 || word.len() > 2 && word[1].eq_ignore_ascii_case(&b'x'))
+                && values::handle(word).is_ok()
+        };
+        words().any(|word| self.is_action(word)) && words().any(is_pointer)
+    }
+
+    /// Words such as "read" are common in titles, so they count only in a log that has uses.
+    fn is_action(&self, word: &[u8]) -> bool {
+        match values::action(word) {
+            Some(Some(Kind::Use(_) | Kind::Launch)) => self.has_uses,
+            action => action.is_some(),
+        }
     }
 }
 
@@ -218,14 +260,4 @@ fn is_comment(line: &[u8]) -> bool {
     let Some(text) = line.trim_ascii_start().strip_prefix(b"#") else { return false };
     let Some(end) = text.iter().position(|byte| SEPARATORS.contains(byte)) else { return true };
     !matches!(text[..end], [b'#', .., b'#'] | [b'N', b'/', b'A'] | [b'A'..=b'Z', .., b'!' | b'?'])
-}
-
-/// Whether a line has an action and a pointer, however they are separated.
-fn looks_like_row(line: &[u8]) -> bool {
-    let words = || line.split(|byte| !byte.is_ascii_alphanumeric());
-    let is_pointer = |word: &[u8]| {
-        (word.len() >= 8 || word.len() > 2 && word[1].eq_ignore_ascii_case(&b'x'))
-            && values::handle(word).is_ok()
-    };
-    words().any(|word| values::action(word).is_some()) && words().any(is_pointer)
 }

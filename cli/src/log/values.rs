@@ -1,19 +1,32 @@
 //! Reads single cells. An error is the end of a sentence that starts with the cell.
 
-use super::Action;
+use super::rows::Kind;
+use super::{Access, Action};
 
 const ROUNDED: &str = "is in scientific notation, so a spreadsheet may have rounded it; use the \
                        original log, or save the column as whole numbers";
 
+const TOO_LARGE: &str = "is too large for any address space";
+const NOT_WHOLE: &str = "is not a whole number of bytes";
+
+/// A GPU spins for a launch's time and cannot be interrupted, so a wrong one must not last hours.
+const LONGEST_LAUNCH_NANOSECONDS: u64 = 60_000_000_000;
+
+const KINDS: [(&str, Kind); 6] = [
+    ("allocate", Kind::Block(Action::Allocate)),
+    ("free", Kind::Block(Action::Free)),
+    ("read", Kind::Use(Access::Read)),
+    ("write", Kind::Use(Access::Write)),
+    ("overwrite", Kind::Use(Access::Overwrite)),
+    ("launch", Kind::Launch),
+];
+
 /// `Some(None)` is an allocation that failed.
-pub(super) fn action(cell: &[u8]) -> Option<Option<Action>> {
+pub(super) fn action(cell: &[u8]) -> Option<Option<Kind>> {
     let letters = || cell.iter().filter(|b| !b" _-".contains(b)).map(u8::to_ascii_lowercase);
-    if cell.eq_ignore_ascii_case(b"allocate") {
-        Some(Some(Action::Allocate))
-    } else if cell.eq_ignore_ascii_case(b"free") {
-        Some(Some(Action::Free))
-    } else {
-        letters().eq(*b"allocatefailure").then_some(None)
+    match KINDS.iter().find(|(name, _)| cell.eq_ignore_ascii_case(name.as_bytes())) {
+        Some(&(_, kind)) => Some(Some(kind)),
+        None => letters().eq(*b"allocatefailure").then_some(None),
     }
 }
 
@@ -40,7 +53,20 @@ pub(super) fn size(cell: &[u8], decimal_point: bool) -> Result<u64, &'static str
         None if is_scientific(cell) => return Err(ROUNDED),
         None => number(formatted(cell, decimal_point)?.as_bytes(), 10),
     };
-    size.filter(|&size| size <= isize::MAX as u64).ok_or("is too large for any address space")
+    size.filter(|&size| size <= isize::MAX as u64).ok_or(TOO_LARGE)
+}
+
+/// A launch's time, which is written like a [`size`].
+pub(super) fn nanoseconds(cell: &[u8], decimal_point: bool) -> Result<u64, &'static str> {
+    match size(cell, decimal_point) {
+        Ok(time @ ..=LONGEST_LAUNCH_NANOSECONDS) => Ok(time),
+        Ok(_) | Err(TOO_LARGE) => {
+            Err("is over the limit of 60 seconds; it must be a duration, in nanoseconds")
+        }
+        Err(_) if cell.starts_with(b"-") => Err("is negative"),
+        Err(NOT_WHOLE) => Err("is not a whole number of nanoseconds"),
+        Err(cause) => Err(cause),
+    }
 }
 
 /// The digits of a whole number as a spreadsheet shows it.
@@ -66,7 +92,7 @@ fn formatted(cell: &[u8], decimal_point: bool) -> Result<String, &'static str> {
         (Some(_), whole) if whole.is_some() || decimal_point && fraction.is_some() => {
             Err("could have a decimal mark or a thousands mark; save sizes as plain digits")
         }
-        (grouped, whole) => grouped.or(whole).ok_or("is not a whole number of bytes"),
+        (grouped, whole) => grouped.or(whole).ok_or(NOT_WHOLE),
     }
 }
 

@@ -7,6 +7,9 @@ pub(super) enum Warning {
     FailedAllocation,
     NullPointer,
     UnknownFree,
+    UnknownUse,
+    FreedBeforeLaunch,
+    NoLaunch,
     CutShort,
     MaybeCutShort,
     TruncatedGzip,
@@ -21,6 +24,9 @@ impl Warning {
             Self::FailedAllocation => "skipped an allocation that failed",
             Self::NullPointer => "skipped a row with a null pointer",
             Self::UnknownFree => "skipped the free of a block that is not live in the log",
+            Self::UnknownUse => "skipped the use of a block that is not live in the log",
+            Self::FreedBeforeLaunch => "skipped the use of a block that is freed before its launch",
+            Self::NoLaunch => "skipped a use that has no launch after it on its stream",
             Self::CutShort => "skipped the last line, which is cut short",
             Self::MaybeCutShort => {
                 "skipped the last line, whose size may be cut short; if it is whole, end it with \

@@ -5,10 +5,10 @@ use std::time::Duration;
 use gpugc::{Bytes, Runtime, Timeline};
 
 use super::player::Player;
-use super::script::Step;
+use super::script::{Op, Step};
 use super::tape::{Numbers, Tape};
 use crate::failure::Failure;
-use crate::log::{Action, Event, Totals};
+use crate::log::{Action, Entry, Totals};
 
 /// What the page needs and a step lacks: each row's time, and each allocation's own stream.
 #[derive(Default)]
@@ -18,11 +18,15 @@ pub(super) struct Notes {
 }
 
 impl Notes {
-    pub(super) fn push(&mut self, event: Event) -> Result<(), Failure> {
+    pub(super) fn push(&mut self, entry: &Entry) -> Result<(), Failure> {
+        let (at, stream) = match entry {
+            Entry::Block(event) if event.action == Action::Allocate => (event.at, event.stream),
+            Entry::Block(event) => (event.at, 0),
+            Entry::Launch(launch) => (launch.at, 0),
+        };
         // Threads log slightly out of order, and the page's time must not run backwards.
-        let pause = event.at.saturating_sub(self.latest);
+        let pause = at.saturating_sub(self.latest);
         self.latest += pause;
-        let stream = if event.action == Action::Allocate { event.stream } else { 0 };
         self.tape.push(&[pause.as_nanos() as u64, stream])
     }
 }
@@ -30,27 +34,43 @@ impl Notes {
 pub(super) struct Chart<'a> {
     timeline: Timeline,
     rt: &'a Runtime,
-    notes: Numbers<'a>,
+    notes: &'a Notes,
+    unread: Numbers<'a>,
     timed: bool,
     now: Duration,
 }
 
 impl<'a> Chart<'a> {
     pub(super) fn new(rt: &'a Runtime, notes: &'a Notes, totals: &Totals) -> Self {
-        let (notes, timed) = (notes.tape.numbers(), totals.has_times());
+        Self::start(rt, notes, totals.has_times())
+    }
+
+    /// Forgets the passes so far.
+    pub(super) fn restart(&mut self) {
+        *self = Self::start(self.rt, self.notes, self.timed);
+    }
+
+    fn start(rt: &'a Runtime, notes: &'a Notes, timed: bool) -> Self {
         let mut timeline = Timeline::new();
         timeline.sample(rt, Duration::ZERO);
-        Self { timeline, rt, notes, timed, now: Duration::ZERO }
+        Self { timeline, rt, notes, unread: notes.tape.numbers(), timed, now: Duration::ZERO }
     }
 
     /// Plays the steps one at a time, so that labels and samples stay out of the player's timing.
     pub(super) fn play(&mut self, player: &mut Player, steps: &[Step]) -> Result<(), Failure> {
         for step in steps {
-            let [pause, stream] = [(); 2].map(|()| self.notes.next().unwrap_or(0));
+            if let Op::Use { .. } = step.op {
+                // Nothing happens until its launch, so it has no notes and needs no sample.
+                player.play(&[*step])?;
+                continue;
+            }
+            let [pause, stream] = [(); 2].map(|()| self.unread.next().unwrap_or(0));
             self.now +=
                 if self.timed { Duration::from_nanos(pause) } else { Duration::from_micros(1) };
             let played = player.play(&[*step]);
-            if let (Some(bytes), Some(array)) = (step.bytes, player.array(step.slot)) {
+            if let Op::Allocate { slot, bytes } = step.op
+                && let Some(array) = player.array(slot)
+            {
                 array.set_label(&format!("{} on stream {stream:#x}", Bytes(bytes)));
             }
             // A step that fails may have moved or evicted arrays first.
@@ -60,8 +80,13 @@ impl<'a> Chart<'a> {
         Ok(())
     }
 
-    pub(super) fn to_html(&self, title: &str) -> String {
+    /// `figures` join the list at the top of the page.
+    pub(super) fn to_html(&self, title: &str, figures: &[(&str, Bytes)]) -> String {
         let scale = if self.timed { "" } else { " (no usable times: a row counts as 1 µs)" };
-        self.timeline.to_html(&format!("{title}{scale}"))
+        let items: String = (figures.iter())
+            .map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>\n"))
+            .collect();
+        // The page escapes all text, so this can only match the end of that list.
+        self.timeline.to_html(&format!("{title}{scale}")).replacen("</dl>", &(items + "</dl>"), 1)
     }
 }

@@ -3,6 +3,8 @@
 
 mod budget;
 mod chart;
+mod kernel;
+mod launch;
 mod moves;
 mod player;
 mod recording;
@@ -14,6 +16,7 @@ mod verify;
 
 use std::env::{self, VarError};
 use std::fmt::Display;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -22,10 +25,12 @@ use gpugc::Backend;
 use self::budget::Budget;
 pub(crate) use self::recording::Recording;
 use self::report::Report;
+use self::setup::Policy;
 pub(crate) use self::setup::SIMULATED_BYTES;
 use crate::failure::Failure;
-use crate::log::{self, Totals};
+use crate::log::{self, Entry, Totals};
 use crate::page::PageFile;
+use crate::schedule::Schedule;
 use crate::terminal;
 
 #[derive(clap::Args, Clone, Default)]
@@ -46,7 +51,16 @@ pub(crate) struct Options {
     /// Fail rather than evict arrays to the host
     #[arg(long)]
     no_evict: bool,
-    /// Write a pattern into every byte of each array, and check it at the free
+    /// How to choose the arrays to evict [default: predictive]
+    #[arg(long, value_name = "predictive|lru", ignore_case = true, hide_possible_values = true)]
+    eviction: Option<Policy>,
+    /// Tell the runtime which launches will use each array, in a log of uses
+    #[arg(long)]
+    announce: bool,
+    /// Play the log N times in one runtime, and report the last pass [default: 1]
+    #[arg(long, value_name = "N")]
+    passes: Option<NonZeroU32>,
+    /// Write a pattern into every byte of each array, and check it at the free or at each use
     #[arg(long)]
     verify: bool,
     /// Measure an upper bound for the time that compaction takes
@@ -69,17 +83,45 @@ pub(crate) fn run(options: &Options) -> Result<String, Failure> {
     };
     let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
     let mut recording = Recording::new(page.transpose()?);
-    let totals = log::read(&options.log, |event| recording.push(event))?;
+    let mut schedule = Schedule::default();
+    let totals = log::read(&options.log, |entry| {
+        if let Entry::Launch(launch) = entry {
+            schedule.push(launch)?;
+        }
+        recording.push(entry)
+    })?;
+    warn_of_idle_flags(options, &schedule);
     let (rt, streams) = (setup::open(options, totals.peak_live_bytes)?, recording.streams());
-    let timings = recording.play(&rt, options, &totals)??;
-    Report::new(options, totals, streams, &rt, timings).render(options.json)
+    let passes = recording.play(&rt, &schedule, options, &totals)??;
+    Report::new(options, totals, &schedule, streams, &rt, &passes).render(options.json)
+}
+
+fn warn_of_idle_flags(options: &Options, schedule: &Schedule) {
+    let warn = |flag, cause| terminal::say(&format!("warning: {flag} has no effect: {cause}"));
+    let no_eviction = match options {
+        Options { immovable: true, .. } => Some("with --immovable nothing is evicted"),
+        Options { no_evict: true, .. } => Some("with --no-evict nothing is evicted"),
+        _ => None,
+    };
+    if let (Some(_), Some(cause)) = (options.eviction, no_eviction) {
+        warn("--eviction", cause);
+    }
+    let no_uses = schedule.is_empty().then_some("the log has no launch rows");
+    if let (true, Some(cause)) = (options.announce, no_uses.or(no_eviction)) {
+        warn("--announce", cause);
+    }
 }
 
 /// Plays a recording only for its page: on the simulator, with no budget.
-pub(crate) fn draw(recording: Recording, log: &Path, totals: &Totals) -> Result<(), Failure> {
+pub(crate) fn draw(
+    recording: Recording,
+    schedule: &Schedule,
+    log: &Path,
+    totals: &Totals,
+) -> Result<(), Failure> {
     let options = &Options { log: log.into(), backend: Some(Backend::Sim), ..Options::default() };
     let rt = setup::open(options, totals.peak_live_bytes)?;
-    if let Err(failure) = recording.play(&rt, options, totals)? {
+    if let Err(failure) = recording.play(&rt, schedule, options, totals)? {
         terminal::say(&format!("warning: the page ends early: {}", failure.message));
     }
     Ok(())

@@ -1,12 +1,13 @@
 //! The result of a replay, for people or as JSON.
 
-use gpugc::{Bytes, Runtime};
+use gpugc::{Backend, Bytes, Runtime};
 use serde::Serialize;
 
 use super::Options;
-use super::player::Timings;
+use super::recording::Passes;
 use crate::failure::Failure;
 use crate::log::Totals;
+use crate::schedule::Schedule;
 use crate::terminal;
 
 /// The fields are the JSON keys.
@@ -27,6 +28,25 @@ pub(super) struct Report {
     verified: bool,
     #[serde(flatten)]
     moves: Option<Moves>,
+    #[serde(flatten)]
+    launches: Option<Launches>,
+}
+
+/// What a log of uses adds.
+#[derive(Serialize)]
+struct Launches {
+    launches: u64,
+    launch_seconds: f64,
+    /// Every launch has fitted in the budget, so there is one.
+    least_loaded_bytes: Option<u64>,
+    prefetched_bytes: usize,
+    written_back_bytes: usize,
+    /// No launch is run again to make an array that was dropped, so this is zero.
+    recomputed_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    run_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    first_run_seconds: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -40,16 +60,30 @@ impl Report {
     pub(super) fn new(
         options: &Options,
         totals: Totals,
+        schedule: &Schedule,
         streams: usize,
         rt: &Runtime,
-        timings: Timings,
+        passes: &Passes,
     ) -> Self {
-        let stats = rt.stats();
-        let ns_per_pair = timings.calls.as_nanos() as f64 / totals.allocations.max(1) as f64;
+        let (stats, pass) = (rt.stats(), &passes.last);
+        let ns_per_pair = pass.calls.as_nanos() as f64 / totals.allocations.max(1) as f64;
         let duration = totals.log_seconds.filter(|&seconds| seconds > 0.0);
-        let moves = timings.moves.map(|time| time.as_secs_f64()).map(|move_seconds| Moves {
+        let moves = pass.moves.map(|time| time.as_secs_f64()).map(|move_seconds| Moves {
             move_seconds,
             move_share: duration.map(|seconds| move_seconds / seconds),
+        });
+        // Elsewhere a launch takes no time.
+        let on_gpu = rt.backend() == Backend::Cuda;
+        let launches = (!schedule.is_empty()).then(|| Launches {
+            launches: schedule.launches(),
+            launch_seconds: schedule.seconds(),
+            least_loaded_bytes: schedule.least_loaded_bytes(stats.budget_bytes as u64),
+            prefetched_bytes: pass.added(|stats| stats.prefetched_bytes),
+            written_back_bytes: pass.added(|stats| stats.written_back_bytes),
+            recomputed_seconds: 0.0,
+            run_seconds: on_gpu.then_some(pass.run.as_secs_f64()),
+            first_run_seconds: (on_gpu && options.passes.is_some())
+                .then_some(passes.first_run.as_secs_f64()),
         });
         Self {
             backend: rt.backend().to_string(),
@@ -59,12 +93,13 @@ impl Report {
             totals,
             streams,
             peak_reserved_bytes: stats.peak_reserved_bytes,
-            moved_bytes: stats.moved_bytes,
-            evicted_bytes: stats.evicted_bytes,
-            loaded_bytes: stats.loaded_bytes,
+            moved_bytes: pass.added(|stats| stats.moved_bytes),
+            evicted_bytes: pass.added(|stats| stats.evicted_bytes),
+            loaded_bytes: pass.added(|stats| stats.loaded_bytes),
             ns_per_pair: (ns_per_pair * 10.0).round() / 10.0,
             verified: options.verify,
             moves,
+            launches,
         }
     }
 
@@ -93,8 +128,9 @@ impl Report {
             ("moved", Bytes(self.moved_bytes).to_string()),
             ("evicted", Bytes(self.evicted_bytes).to_string()),
             ("brought back", Bytes(self.loaded_bytes).to_string()),
-            ("allocate + free", format!("{:.0} ns", self.ns_per_pair)),
         ];
+        rows.extend(self.launches.iter().flat_map(Launches::rows));
+        rows.push(("allocate + free", format!("{:.0} ns", self.ns_per_pair)));
         if let Some(Moves { move_seconds, move_share }) = self.moves {
             let share =
                 move_share.map(|share| format!(", {:.3}% of the log's time", share * 100.0));
@@ -106,5 +142,26 @@ impl Report {
             rows.push(("verified", "every byte was intact".into()));
         }
         Ok(rows.iter().map(|(label, value)| format!("{label:<16} {value}\n")).collect())
+    }
+}
+
+impl Launches {
+    /// These follow the row of bytes brought back.
+    fn rows(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let time = |seconds: f64| format!("{:.3} ms", seconds * 1e3);
+        let launches = format!("{}, recorded as {}", self.launches, time(self.launch_seconds));
+        [
+            (
+                "least possible",
+                self.least_loaded_bytes.map(|least| Bytes(least as usize).to_string()),
+            ),
+            ("prefetched", Some(Bytes(self.prefetched_bytes).to_string())),
+            ("written back", Some(Bytes(self.written_back_bytes).to_string())),
+            ("launches", Some(launches)),
+            ("run time", self.run_seconds.map(time)),
+            ("first pass", self.first_run_seconds.map(time)),
+        ]
+        .into_iter()
+        .filter_map(|(label, value)| Some((label, value?)))
     }
 }

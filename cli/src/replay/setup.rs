@@ -1,7 +1,7 @@
 //! Opens the runtime that the options describe.
 
 use gpugc::sim::Simulator;
-use gpugc::{Backend, Builder, Bytes, Error, Result, Runtime};
+use gpugc::{Backend, Builder, Bytes, Error, Eviction, Result, Runtime};
 
 use super::Options;
 use super::budget::Budget;
@@ -11,6 +11,13 @@ use crate::terminal;
 pub(crate) const SIMULATED_BYTES: usize = 4 << 40;
 /// The builder raises a page size to the device's smallest.
 const SMALLEST_PAGE: usize = 1;
+
+/// The value of `--eviction`.
+#[derive(clap::ValueEnum, Clone, Copy)]
+pub(super) enum Policy {
+    Predictive,
+    Lru,
+}
 
 pub(super) fn open(options: &Options, peak: u64) -> Result<Runtime> {
     let open = |backend| with_budget(builder(backend, options)?, options.budget, peak);
@@ -31,6 +38,10 @@ fn builder(backend: Backend, options: &Options) -> Result<Builder> {
     // Among other things, this keeps `GPUGC_LOG_FILE` from overwriting the log that is read.
     let plain = Runtime::builder().environment(false);
     let mut builder = plain.clone().backend(backend).evict(!options.no_evict);
+    builder = builder.eviction(match options.eviction {
+        Some(Policy::Predictive) | None => Eviction::Predictive,
+        Some(Policy::Lru) => Eviction::Lru,
+    });
     if options.immovable {
         builder = builder.page_size(SMALLEST_PAGE);
     }

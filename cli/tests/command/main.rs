@@ -9,5 +9,6 @@ mod recorded;
 mod released_log;
 mod saved_logs;
 mod support;
+mod uses;
 mod verified;
 mod written_logs;

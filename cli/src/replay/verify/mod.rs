@@ -8,15 +8,16 @@ mod pattern;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use gpugc::{Array, Backend, Runtime, Stream};
+use gpugc::{Backend, ReadGuard, Runtime, Stream, WriteGuard};
 
 use self::cuda::Kernels;
+pub(super) use self::pattern::Seed;
 use crate::failure::Failure;
 
 pub(super) struct Damage {
     /// The wrong bytes in all arrays.
     pub(super) bytes: u64,
-    /// The earliest line that allocated an array with any.
+    /// The earliest line that was given to a check that found any.
     pub(super) first_line: u64,
 }
 
@@ -30,8 +31,8 @@ impl Tally {
         Self(CLEAN.map(AtomicU64::new))
     }
 
-    fn check(&self, bytes: &[u8], line: u64) {
-        let wrong = pattern::count_wrong(bytes, pattern::seed(line));
+    fn check(&self, bytes: &[u8], seed: Seed, line: u64) {
+        let wrong = pattern::count_wrong(bytes, seed);
         if wrong > 0 {
             self.0[0].fetch_add(wrong, Relaxed);
             self.0[1].fetch_min(line, Relaxed);
@@ -43,7 +44,7 @@ impl Tally {
     }
 }
 
-/// An array is known by the line that allocated it.
+/// It works through the caller's guards, and takes none of its own.
 pub(super) enum Verifier {
     Host(Tally),
     /// A simulated kernel can hold only what is `Copy`, so the tally is leaked.
@@ -60,27 +61,37 @@ impl Verifier {
         })
     }
 
-    pub(super) fn fill(&self, array: &Array<u8>, line: u64, stream: &Stream) -> gpugc::Result<()> {
-        let (mut guard, seed) = (array.overwrite(stream)?, pattern::seed(line));
+    pub(super) fn fill(
+        &self,
+        guard: &mut WriteGuard<u8>,
+        seed: Seed,
+        stream: &Stream,
+    ) -> gpugc::Result<()> {
         match self {
             _ if guard.is_empty() => Ok(()),
             Self::Host(_) => guard.host().map(|bytes| pattern::fill(bytes, seed)),
             Self::Sim(_) => {
-                stream.simulate().output(&mut guard).run(move |_, to| pattern::fill(to[0], seed))
+                stream.simulate().output(guard).run(move |_, to| pattern::fill(to[0], seed))
             }
-            Self::Cuda(kernels) => kernels.fill(&mut guard, seed, stream),
+            Self::Cuda(kernels) => kernels.fill(guard, seed.0, stream),
         }
     }
 
-    pub(super) fn check(&self, array: &Array<u8>, line: u64, stream: &Stream) -> gpugc::Result<()> {
-        let guard = array.read(stream)?;
+    /// Any damage is blamed on `line`.
+    pub(super) fn check(
+        &self,
+        guard: &ReadGuard<u8>,
+        seed: Seed,
+        line: u64,
+        stream: &Stream,
+    ) -> gpugc::Result<()> {
         match self {
             _ if guard.is_empty() => Ok(()),
-            Self::Host(tally) => guard.host().map(|bytes| tally.check(bytes, line)),
+            Self::Host(tally) => guard.host().map(|bytes| tally.check(bytes, seed, line)),
             &Self::Sim(tally) => {
-                stream.simulate().input(&guard).run(move |from, _| tally.check(from[0], line))
+                stream.simulate().input(guard).run(move |from, _| tally.check(from[0], seed, line))
             }
-            Self::Cuda(kernels) => kernels.check(&guard, pattern::seed(line), line, stream),
+            Self::Cuda(kernels) => kernels.check(guard, seed.0, line, stream),
         }
     }
 
