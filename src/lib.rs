@@ -66,7 +66,7 @@ pub use self::inspect::{Report, Timeline};
 #[cfg(feature = "cufft")]
 pub use self::interop::fft;
 pub use self::interop::{CudaRead, CudaWrite, Launch};
-pub use self::pressure::{Attached, GcReport, Polled, Pressure, SharedHook};
+pub use self::pressure::{Attached, Eviction, GcReport, Polled, Pressure, SharedHook};
 pub use self::resource::{Resource, ResourceGuard, ResourceKind};
 pub use self::runtime::{Backend, Builder, Runtime};
 pub use self::size::Bytes;

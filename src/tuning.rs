@@ -95,7 +95,7 @@ pub(crate) const MOST_BUSY_BYTES: usize = 1 << 30;
 
 /// The events that each stream keeps. An older stamp waits for the oldest, which costs only
 /// overlap.
-pub(crate) const EVENTS_KEPT: usize = 64;
+pub(crate) const EVENTS_KEPT: usize = 256;
 
 /// Past this many closed streams, a new stream reuses an id even if it must wait for that id's
 /// work.
@@ -169,8 +169,16 @@ pub(crate) const COLLECTORS_POLLED: usize = 16;
 /// for one more request, which keeps the choosing cheaper than the moving.
 pub(crate) const SPANS_PER_REQUEST: usize = 512;
 
-/// Evicting a byte and bringing it back costs more than moving this many, calls included.
-pub(crate) const MOVES_PER_EVICTION: usize = 16;
+/// Evicting a byte and bringing it back delays kernels about as much as moving this many. The link is
+/// far slower than that, but its copies overlap kernels and moves seldom can.
+pub(crate) const MOVES_PER_EVICTION: usize = 8;
+
+/// An evacuation considers this many of the longest free spans, so that its cost does not grow with
+/// their number.
+pub(crate) const EVACUATION_SPANS: usize = 32;
+
+/// Each block that an evacuation moves takes a call, and a slide does better among many small ones.
+pub(crate) const MOST_EVACUATED_BLOCKS: usize = 64;
 
 /// How often one request may evict more in place of a long slide, before it accepts any slide.
 pub(crate) const CHEAP_ROUNDS: u32 = 3;
@@ -198,7 +206,92 @@ pub(crate) const FIRST_LIBRARY_EVICTION: usize = 64 << 20;
 /// uses between two slow allocations, so that threads' counters stay comparable.
 pub(crate) const RECENCY_STEP: u64 = 1 << 16;
 
+// Prediction and prefetching
+
+/// How many launches each context covers, the longest first. A long one tells apart a network's
+/// layers, and a short one is learned sooner and survives small changes.
+pub(crate) const CONTEXT_LENGTHS: [usize; 3] = [64, 8, 1];
+
+/// Once there are this many contexts, which take about 13 MiB, they are all forgotten. A program
+/// that never repeats would otherwise add more for ever.
+pub(crate) const MOST_CONTEXTS: usize = 400_000;
+
+/// An array that is used again within fewer launches than this is seldom worth evicting.
+pub(crate) const SHORTEST_LEARNED_GAP: u64 = 8;
+
+/// Gaps that differ by at most one part in this many are steady enough to copy ahead on.
+pub(crate) const STEADY_GAP_SHARE: u64 = 8;
+
+/// After this many launches with no shortage, guards go back to their fast path. It is longer than
+/// one pass of any usual loop.
+pub(crate) const QUIET_LAUNCHES: u64 = 1 << 16;
+
+/// A victim's bytes count in full up to the shortage or one part in this many of the memory,
+/// whichever is more.
+pub(crate) const USEFUL_VICTIM_SHARE: usize = 16;
+
+/// The cost of a victim that was written back in the expectation of its eviction, where a clean one
+/// costs 1. Evicting the same arrays in each pass is what makes prefetching safe.
+pub(crate) const PLANNED_VICTIM_COST: f64 = 0.5;
+
+/// A dirty victim is copied both ways, but the way down is seldom the busier.
+pub(crate) const DIRTY_VICTIM_COST: f64 = 1.25;
+
+/// A victim that is shorter than the wanted block costs this much more, since blocks must then move.
+pub(crate) const SHORT_VICTIM_COST: f64 = 1.5;
+
+/// The latest arrays to be used, up to one part in this many of the memory, are evicted last. The
+/// next load can then run while their kernels do.
+pub(crate) const RECENT_SHARE: usize = 16;
+
+/// Prefetched arrays may take one part in this many of the memory before they are due.
+pub(crate) const PREFETCH_SHARE: usize = 8;
+
+/// As that, for prefetches that have to evict. Each pass of a loop loads about this much more.
+pub(crate) const EVICTING_PREFETCH_SHARE: usize = 32;
+
+/// A kernel touches at most about this many bytes in the time that the link carries one.
+pub(crate) const KERNEL_TO_LINK_SPEED: f64 = 64.0;
+
+/// The host's work for evicting and loading an array takes about as long as copying this much.
+pub(crate) const COPY_OVERHEAD: usize = 32 << 10;
+
+/// The link carries at least this much in the time that a launch takes.
+pub(crate) const LINK_BYTES_PER_LAUNCH: f64 = 200e3;
+
+/// Averages over launches cover about this many.
+pub(crate) const PACE_LAUNCHES: u64 = 256;
+
+/// A prefetch that found no room is tried again within this many launches.
+pub(crate) const LONGEST_PREFETCH_PAUSE: u64 = 16;
+
+/// An announced schedule may skip this many launches at once without being doubted.
+pub(crate) const LONGEST_TRUSTED_JUMP: u64 = 16;
+
+/// Uses that are announced for later than this many launches count as equally far, so that times
+/// cannot overflow.
+pub(crate) const LONGEST_FORECAST: u64 = 1 << 40;
+
+/// Bounds an announcement, whose iterator may be endless.
+pub(crate) const MOST_ANNOUNCED_STEPS: usize = 1 << 16;
+
+/// The budget that would stop thrashing is known to about one part in this many.
+pub(crate) const RELOAD_INTERVALS_PER_BUDGET: usize = 64;
+
+/// Thrashing is judged by the latest evictions, which come to eight times the budget.
+pub(crate) const RELOAD_INTERVALS_KEPT: usize = 8 * RELOAD_INTERVALS_PER_BUDGET;
+
+/// A program has stopped thrashing once no array has come back for this long.
+pub(crate) const THRASHING_MEMORY: Duration = Duration::from_secs(10);
+
 // Host memory
+
+/// The link carries this much in about the time that the call for a copy takes, so shorter spills
+/// and loads go in batches.
+pub(crate) const LARGEST_BATCHED_COPY: usize = 64 << 10;
+
+/// One launch of the kernel that copies a batch takes this many.
+pub(crate) const MOST_BATCHED_COPIES: usize = 200;
 
 /// Slices are copied in chunks that are large enough for the link's full speed, and small enough
 /// that one travels while the next is filled.
@@ -251,3 +344,7 @@ pub(crate) const COLLECTOR_NAP: Duration = Duration::from_micros(200);
 /// How many rounds in a row a clean-up spends on resources that were made since it began. It is
 /// bounded because drops and other threads may keep adding more.
 pub(crate) const MOST_CLEANUP_ROUNDS: usize = 8;
+
+/// The log of uses waits for the times of at most this many launches, which is more than the driver
+/// queues. Later ones are not timed.
+pub(crate) const MOST_TIMED_LAUNCHES: usize = 1 << 14;

@@ -4,8 +4,9 @@ use bytemuck::Pod;
 
 use super::Array;
 use crate::error::{Error, Result};
-use crate::memory::{Request, WaitState};
-use crate::stream::{Stream, UnusedBlock};
+use crate::memory::{Announcement, Detour, Effort, WaitState};
+use crate::stream::Stream;
+use crate::tuning::MOST_ANNOUNCED_STEPS;
 
 impl<T: Pod> Array<T> {
     /// Gives the device's copy to the nursery now, though handles remain. Through a view it frees
@@ -50,28 +51,38 @@ impl<T: Pod> Array<T> {
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
     /// that a later guard has less to wait for.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
+        let memory = &self.handle.memory;
+        stream.state(memory)?.make_resident(&self.handle, &mut WaitState::new(memory), Effort::Full)
+    }
+
+    /// Says when the whole array will be used, so that eviction and prefetching need not guess.
+    ///
+    /// `steps` are positions in your own schedule, such as the indices of a graph's kernels: number
+    /// them one by one, and keep counting from one graph to the next. The runtime works out which
+    /// step it has reached from the arrays that you guard. A later call replaces an earlier one,
+    /// and after the last step the array is among the first to be evicted. Only the first 65,536
+    /// steps are read.
+    ///
+    /// It is only a hint. It keeps nothing alive, a wrong one costs only time, and
+    /// [`Eviction::Lru`](crate::Eviction::Lru) ignores it.
+    ///
+    /// ```
+    /// # let rt = gpugc::Runtime::builder().build()?;
+    /// # let stream = rt.stream()?;
+    /// let activation = rt.alloc::<f32>(1024, &stream)?;
+    /// activation.announce([7, 8, 93]); // written by kernel 7, and read by kernels 8 and 93
+    /// # Ok::<(), gpugc::Error>(())
+    /// ```
+    pub fn announce(&self, steps: impl IntoIterator<Item = u64>) {
+        let mut steps: Vec<_> = steps.into_iter().take(MOST_ANNOUNCED_STEPS).collect();
+        steps.sort_unstable();
         let (header, memory) = (&self.handle, &*self.handle.memory);
-        let stream_state = stream.state(&header.memory)?;
-        let mut granted = UnusedBlock { memory, block: None };
-        header.touch();
-        loop {
-            let state = header.lock_settled();
-            if state.residency.is_freed() {
-                return Err(Error::Freed);
-            }
-            if state.block().is_some() || state.capacity == 0 {
-                return Ok(());
-            }
-            if let Some(fenced) = granted.block.take() {
-                drop(header.load(state, fenced, None)?);
-                memory.sample();
-                return Ok(());
-            }
-            let (len, returning) = (state.capacity, state.spilled_bytes());
-            drop(state);
-            let wait = &mut WaitState::new(memory);
-            let request = Request::new(len, header.index, &stream_state, wait);
-            granted.block = Some(stream_state.obtain(&mut Request { returning, ..request })?);
+        let Some(mut state) = header.lock_unless_forked() else { return };
+        let is_fresh = memory.detours().has(Detour::Learning);
+        state.extras.get_or_insert_default().announcement =
+            Some(Announcement { steps: steps.into(), is_fresh });
+        if is_fresh {
+            memory.announced.lock().insert(header.index);
         }
     }
 

@@ -11,6 +11,7 @@ pub(crate) mod os;
 pub(crate) mod sim;
 
 use std::any::Any;
+use std::time::Duration;
 
 pub(crate) use self::{driver::Driver, fork::Process};
 
@@ -138,6 +139,14 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
     fn create_event(&self) -> Result<RawEvent>;
+    /// An event that also notes when it completes, which makes it slower.
+    fn create_timed_event(&self) -> Result<RawEvent> {
+        self.create_event()
+    }
+    /// The time between two complete, timed events. `None` if the device has no clock.
+    fn elapsed(&self, _start: RawEvent, _end: RawEvent) -> Result<Option<Duration>> {
+        Ok(None)
+    }
     fn destroy_event(&self, event: RawEvent) -> Result<()>;
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
     /// Makes later work on `stream` wait for the event as it is recorded now.

@@ -28,6 +28,8 @@ pub struct ArrayInfo {
     pub guarded: bool,
     /// Whether a pin or a graph holds it.
     pub pinned: bool,
+    /// How often it has been loaded again after a shortage evicted it.
+    pub reloads: u64,
 }
 
 impl fmt::Display for ArrayInfo {
@@ -38,7 +40,12 @@ impl fmt::Display for ArrayInfo {
         write!(f, " from {}", self.source.escape_debug())?;
         let notes =
             [(self.guarded, "guarded"), (self.pinned, "pinned"), (!self.resident, "on the host")];
-        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
+        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
+        match self.reloads {
+            0 => Ok(()),
+            1 => write!(f, ", reloaded once"),
+            times => write!(f, ", reloaded {times} times"),
+        }
     }
 }
 

@@ -53,4 +53,13 @@ pub struct Stats {
     pub pageable_host_bytes: usize,
     /// The data given to [`Runtime::array`](crate::Runtime::array) that arrays still hold.
     pub host_data_bytes: usize,
+    /// The part of `loaded_bytes` that the runtime loaded before a guard asked for it.
+    pub prefetched_bytes: usize,
+    /// Copied to the host for eviction, or ahead of it, in total.
+    pub written_back_bytes: usize,
+    /// Whether arrays keep being evicted and coming back. It is false again after ten seconds in which
+    /// none came back, or once the budget changes.
+    pub thrashing: bool,
+    /// While it is thrashing, a budget that would stop that. Otherwise zero.
+    pub working_set_bytes: usize,
 }

@@ -47,6 +47,8 @@ pub struct Report {
     pub causes: Vec<Cause>,
     /// The host memory of the arrays that only unreachable objects of this thread's heaps hold.
     pub garbage_host_bytes: usize,
+    /// The arrays that have most often been evicted and come back.
+    pub most_reloaded: Vec<ArrayInfo>,
 }
 
 /// Something that takes memory: the device's, unless the explanation says the host's.
@@ -101,6 +103,9 @@ impl Runtime {
             Some(_) if !state.borrows.is_empty() => report.guarded_bytes += state.capacity,
             Some(_) => {}
         });
+        if report.stats.evicted_bytes > 0 {
+            report.most_reloaded = memory.most_reloaded_arrays(LARGEST_LISTED);
+        }
         let survey = super::retainers::survey(self);
         (report.garbage_bytes, report.garbage_arrays) =
             (survey.garbage_bytes, survey.garbage_arrays);
@@ -219,6 +224,7 @@ impl fmt::Display for Report {
             ("  in dead cycles", self.garbage_host_bytes),
             ("on the host only", self.off_device_bytes),
             ("evicted in all", stats.evicted_bytes),
+            ("loaded in all", stats.loaded_bytes),
         ] {
             writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
         }
@@ -232,6 +238,14 @@ impl fmt::Display for Report {
                 Bytes(bytes)
             )?;
         }
+        if stats.thrashing {
+            let needed = Bytes(stats.working_set_bytes);
+            writeln!(
+                f,
+                "Thrashing: arrays keep being evicted and coming back. A budget of {needed} would stop it."
+            )?;
+        }
+        section(f, "Most often reloaded", &self.most_reloaded)?;
         section(f, "Resources", &self.resources)?;
         section(f, "Largest arrays", &self.largest)?;
         section(f, "Where it went", &self.causes)

@@ -8,19 +8,17 @@
 //! bounded time. Memory safety never depends on the queue. A lease is extended while the runtime
 //! itself is the slow one, as when it page-locks host memory.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::detours::{Detour, Detours};
 use crate::backend::Process;
-use crate::shim::{AtomicBool, Condvar, ParkingGuard, ParkingMutex, now};
+use crate::shim::{Condvar, ParkingGuard, ParkingMutex, now};
 use crate::sync::{Rank, Ranked, assert_no_lock_is_held};
 use crate::thread::ThreadHold;
 use crate::tuning::{ADMISSION_LEASE, MOST_LEASE_EXTENSIONS};
 
 pub(crate) struct AdmissionQueue {
-    /// A thread has lately waited for other threads' guards, so guards on resident arrays queue
-    /// too.
-    contended: AtomicBool,
+    pub(crate) detours: Detours,
     process: Process,
     /// Boxed, to keep it off the cache lines that the fast path reads.
     waiting: Box<Waiting>,
@@ -46,7 +44,7 @@ impl AdmissionQueue {
             Tickets { next: 0, serving: 0, lease_ends: now(), extensions: 0, last_wait: now() };
         let (tickets, rank) = (ParkingMutex::new(tickets), Ranked::new(Rank::Admission));
         let waiting = Box::new(Waiting { tickets, rank, next_turn: Condvar::new() });
-        Self { contended: AtomicBool::new(false), process: Process::current(), waiting }
+        Self { detours: Detours::default(), process: Process::current(), waiting }
     }
 
     fn with_tickets<R>(&self, work: impl FnOnce(&mut ParkingGuard<Tickets>) -> R) -> R {
@@ -56,13 +54,13 @@ impl AdmissionQueue {
 
     #[inline]
     pub(crate) fn is_contended(&self) -> bool {
-        self.contended.load(Relaxed)
+        self.detours.has(Detour::Contended)
     }
 
     /// Notes that a thread is waiting for other threads' guards to end.
     pub(crate) fn note_wait(&self) {
         self.with_tickets(|tickets| tickets.last_wait = now());
-        self.contended.store(true, Relaxed);
+        self.detours.set(Detour::Contended, true);
     }
 
     /// Waits for this thread's turn.
@@ -84,7 +82,7 @@ impl AdmissionQueue {
             }
             tickets.lease_ends = now() + ADMISSION_LEASE;
             if self.is_contended() && now() - tickets.last_wait > 2 * ADMISSION_LEASE {
-                self.contended.store(false, Relaxed);
+                self.detours.set(Detour::Contended, false);
             }
             Turn { queue: self, ticket, _hold: ThreadHold::new() }
         })

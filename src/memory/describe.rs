@@ -31,6 +31,7 @@ impl ArrayHeader {
             handles: self.handles(),
             guarded: state.borrows.iter().any(|record| matches!(record.holder, Holder::Guard(_))),
             pinned: state.is_pinned(),
+            reloads: state.extras.as_ref().map_or(0, |extras| extras.reloads),
         }
     }
 }
@@ -42,27 +43,43 @@ impl DeviceState {
         count: usize,
         mut visit: impl FnMut(&ArrayState),
     ) -> Vec<ArrayInfo> {
-        let mut largest = BinaryHeap::new();
+        self.top_arrays(count, |state| {
+            visit(state);
+            Some((state.block().is_some(), state.capacity))
+        })
+    }
+
+    /// The arrays that have come back most often, and of those the largest.
+    pub(crate) fn most_reloaded_arrays(&self, count: usize) -> Vec<ArrayInfo> {
+        self.top_arrays(count, |state| {
+            Some((state.extras.as_ref()?.reloads, state.capacity))
+                .filter(|&(reloads, _)| reloads > 0)
+        })
+    }
+
+    fn top_arrays<K: Ord>(
+        &self,
+        count: usize,
+        mut rank: impl FnMut(&ArrayState) -> Option<K>,
+    ) -> Vec<ArrayInfo> {
+        let mut top = BinaryHeap::new();
         for header in self.table.iter() {
             let state = header.lock();
-            if header.holds_data(&state) {
-                visit(&state);
-                largest.push(Reverse((
-                    state.block().is_some(),
-                    state.capacity,
-                    Reverse(header.index),
-                )));
-                if largest.len() > count {
-                    largest.pop();
+            if header.holds_data(&state)
+                && let Some(rank) = rank(&state)
+            {
+                top.push(Reverse((rank, Reverse(header.index))));
+                if top.len() > count {
+                    top.pop();
                 }
             }
         }
-        let describe = |Reverse((_, _, Reverse(index)))| {
+        let describe = |Reverse((_, Reverse(index)))| {
             let header = self.table.get(index)?;
             let state = header.lock();
             header.holds_data(&state).then(|| header.describe(&state))
         };
-        largest.into_sorted_vec().into_iter().filter_map(describe).collect()
+        top.into_sorted_vec().into_iter().filter_map(describe).collect()
     }
 
     /// What the device has in use besides the runtime's pages. `None` on the host back end.

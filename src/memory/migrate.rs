@@ -2,7 +2,8 @@
 //!
 //! Each is stream work like any other, so the host does not wait for the device, except when many
 //! chunks of a first upload are already on their way. Spills go down and come up on two streams of
-//! the runtime's own, to use both directions of the link at once. A step that fails leaves the
+//! the runtime's own, to use both directions of the link at once. Small ones go in batches, and a
+//! large one is followed by an event, so that its user waits for no later copy. A step that fails leaves the
 //! contents where they were.
 
 use std::mem;
@@ -19,6 +20,7 @@ use crate::log::{DeferredLogs, event};
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Block, Fenced, Space, SpanId};
 use crate::sync::{MutexGuard, Rank, Ranked};
+use crate::tuning::LARGEST_BATCHED_COPY;
 
 impl ArrayHeader {
     /// Gives a block to an array that has none, and fills it from the backing.
@@ -52,14 +54,16 @@ impl ArrayHeader {
             memory.give_up(fenced, None);
             return Err(error);
         }
-        let overdrawn =
-            matches!(&backing, Backing::Spill(spill) if memory.spills.is_overdrawn(spill));
-        state.residency = Residency::Device(fenced.block, Contents::Clean(backing));
-        if overdrawn {
-            state.residency.drop_backing(memory);
-        }
-        state.usage.writes = fenced.fences;
+        state.finish_load(backing, fenced, memory);
         Ok(state)
+    }
+}
+
+impl DeviceState {
+    /// Starts the small spills and loads that are waiting for others to join them.
+    pub(crate) fn end_batches(&self) -> Result<()> {
+        self.order.end_batch(self.own_streams.down)?;
+        self.order.end_batch(self.own_streams.up)
     }
 }
 
@@ -74,7 +78,9 @@ fn upload(
     let stream =
         user.filter(|_| matches!(backing, Backing::Original(_))).unwrap_or(memory.own_streams.up);
     memory.traffic.loading.fetch_add(1, Relaxed);
-    let queued = order.wait_all(stream, fences).and_then(|()| match backing {
+    let is_small = block.len <= LARGEST_BATCHED_COPY && matches!(backing, Backing::Spill(_));
+    let ready = if is_small { Ok(()) } else { order.end_batch(stream) };
+    let queued = ready.and_then(|()| order.wait_all(stream, fences)).and_then(|()| match backing {
         Backing::Original(data) => {
             upload_slice(memory, (**data).as_ref(), block.address, stream, || ())
         }
@@ -85,10 +91,10 @@ fn upload(
         },
     });
     memory.traffic.loading.fetch_sub(1, Relaxed);
-    let stamp = order.stamp_eagerly(stream);
+    let stamp = if is_small { order.stamp(stream) } else { order.stamp_eagerly(stream) };
     queued.inspect_err(|_| fences.add(stamp))?;
     *fences = stamp.into();
-    if let Some(user) = user.filter(|&user| user != stream) {
+    if let Some(user) = user.filter(|&user| user != stream && !is_small) {
         // An event here lets the arrays used so far be evicted without waiting for this one.
         order.stamp_eagerly(user);
     }
@@ -98,31 +104,85 @@ fn upload(
 }
 
 impl ArrayState {
-    /// Gives up the block of an array with no borrows, after spilling its contents if it is dirty.
-    /// The spill may go `overdraft` bytes past the limit.
+    /// Loads a spilled array before it is needed. That only queues a copy, so the lock is kept.
+    pub(crate) fn prefetch(&mut self, mut fenced: Fenced, memory: &DeviceState) -> Result<()> {
+        let Residency::Elsewhere(backing @ Backing::Spill(_)) = &mut self.residency else {
+            memory.give_up(fenced, None);
+            return Ok(());
+        };
+        if let Err(error) = upload(memory, backing, &mut fenced, None) {
+            memory.give_up(fenced, None);
+            return Err(error);
+        }
+        memory.traffic.prefetched.fetch_add(fenced.block.len as u64, Relaxed);
+        if let Residency::Elsewhere(backing) = mem::replace(&mut self.residency, Residency::Blank) {
+            self.finish_load(backing, fenced, memory);
+        }
+        Ok(())
+    }
+
+    /// Takes the block into which the backing's upload has been queued.
+    fn finish_load(
+        &mut self,
+        backing: Backing,
+        Fenced { block, fences }: Fenced,
+        memory: &DeviceState,
+    ) {
+        if let Some(extras) = &mut self.extras
+            && let Some(evicted_in) = extras.evicted_in.take()
+        {
+            extras.reloads += 1;
+            memory.reloads.lock().note_reload(block.len, evicted_in);
+        }
+        let overdrawn =
+            matches!(&backing, Backing::Spill(spill) if memory.spills.is_overdrawn(spill));
+        self.residency = Residency::Device(block, Contents::Clean(backing));
+        if overdrawn {
+            self.residency.drop_backing(memory);
+        }
+        self.usage.writes = fences;
+    }
+
+    /// Copies a dirty array with no borrows to a spill, which makes it clean. The spill may go
+    /// `overdraft` bytes past the limit.
+    pub(crate) fn write_back(&mut self, overdraft: usize, memory: &DeviceState) -> Result<()> {
+        let Residency::Device(block, contents @ Contents::Dirty) = &mut self.residency else {
+            return Ok(());
+        };
+        if !self.borrows.is_empty() {
+            return Ok(());
+        }
+        let (order, down, len) = (&memory.order, memory.own_streams.down, block.len);
+        let mut spill = memory.spills.reserve(len, overdraft, order)?;
+        // SAFETY: the stream is behind the writes to the block, which is stamped below.
+        let saved = order.wait_all(down, &self.usage.writes).and_then(|()| unsafe {
+            memory.spills.copy(Direction::Down, &mut spill, block.address, down, order)
+        });
+        self.usage.read(order.stamp(down), saved.is_ok());
+        if len > LARGEST_BATCHED_COPY {
+            order.stamp_eagerly(down);
+        }
+        *contents = Contents::Clean(Backing::Spill(Box::new(spill)));
+        saved.inspect_err(|_| self.residency.drop_backing(memory))?;
+        memory.traffic.written_back.fetch_add(len as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Gives up the block of an array with no borrows, after [writing it back](Self::write_back).
     pub(crate) fn evict(
         &mut self,
         overdraft: usize,
         memory: &DeviceState,
     ) -> Result<Option<Fenced>> {
-        let Residency::Device(block, contents) = &mut self.residency else { return Ok(None) };
-        if !self.borrows.is_empty() {
+        if self.block().is_none() || !self.borrows.is_empty() {
             return Ok(None);
         }
-        let (order, down, len) = (&memory.order, memory.own_streams.down, block.len);
-        if let Contents::Dirty = contents {
-            let mut spill = memory.spills.reserve(len, overdraft, order)?;
-            // SAFETY: the stream is behind the writes to the block, which is stamped below.
-            let saved = order.wait_all(down, &self.usage.writes).and_then(|()| unsafe {
-                memory.spills.copy(Direction::Down, &mut spill, block.address, down, order)
-            });
-            self.usage.read(order.stamp(down), saved.is_ok());
-            order.stamp_eagerly(down);
-            *contents = Contents::Clean(Backing::Spill(Box::new(spill)));
-            saved.inspect_err(|_| self.residency.drop_backing(memory))?;
+        self.write_back(overdraft, memory)?;
+        event!(DEBUG, "evict", bytes = self.capacity);
+        memory.traffic.evicted.fetch_add(self.capacity as u64, Relaxed);
+        if let Some(extras) = &mut self.extras {
+            extras.evicted_in = None;
         }
-        event!(DEBUG, "evict", bytes = len);
-        memory.traffic.evicted.fetch_add(len as u64, Relaxed);
         Ok(self.take_block())
     }
 

@@ -6,12 +6,14 @@
 mod admission;
 mod borrows;
 mod describe;
+mod detours;
 mod guarded;
 mod header;
 mod host_buffer;
 mod host_data;
 mod migrate;
 mod pool;
+mod reloads;
 mod request;
 mod residency;
 mod state;
@@ -21,24 +23,29 @@ mod usage;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustc_hash::FxHashSet;
+
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
 pub(crate) use self::borrows::{BorrowRecord, Group, Holder, RecordIndex};
+pub(crate) use self::detours::Detour;
+use self::detours::Detours;
 use self::guarded::GuardedArrays;
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
 pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
 use self::host_data::HostDataBytes;
 pub(crate) use self::pool::Pool;
-pub(crate) use self::request::{BlockAllocator, Effort, Request, WaitState};
+use self::reloads::Reloads;
+pub(crate) use self::request::{ArrayUse, BlockAllocator, Effort, Request, Uses, WaitState};
 pub(crate) use self::residency::{Backing, Contents, Residency};
-pub(crate) use self::state::{ArrayState, FastPathState};
+pub(crate) use self::state::{Announcement, ArrayState, FastPathState};
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
 use crate::shim::AtomicU64;
-use crate::space::{Fenced, HostPool, Limits, Occupant, Pages, SpanId};
+use crate::space::{ArrayIndex, Fenced, HostPool, Limits, Occupant, Pages, SpanId};
 use crate::spill::Spills;
 use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
@@ -82,6 +89,9 @@ pub(crate) struct DeviceState {
     pub(crate) admission: AdmissionQueue,
     pub(crate) guarded: GuardedArrays,
     pub(crate) traffic: Traffic,
+    pub(crate) reloads: Box<Mutex<Reloads>>,
+    /// The arrays whose announcements the eviction policy has yet to read.
+    pub(crate) announced: Box<Mutex<FxHashSet<ArrayIndex>>>,
     pub(crate) timeline: Option<Box<TimelineRecorder>>,
     log: Option<Box<AllocationLog>>,
     pool: Mutex<Pool>,
@@ -96,6 +106,8 @@ pub(crate) struct Traffic {
     pub(crate) moved: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) loaded: AtomicU64,
+    pub(crate) prefetched: AtomicU64,
+    pub(crate) written_back: AtomicU64,
     pub(crate) host_data: HostDataBytes,
     pub(crate) young_collections: AtomicU64,
     pub(crate) full_collections: AtomicU64,
@@ -124,6 +136,8 @@ impl DeviceState {
         log.iter().for_each(|log| log.begin(&order.driver));
         let nurseries = Nurseries::new(nursery_limit);
         nurseries.add(own_streams.down);
+        let admission = AdmissionQueue::new();
+        admission.detours.set(Detour::Logging, log.as_ref().is_some_and(|log| log.has_uses));
         Ok(Arc::new(Self {
             order,
             table: Table::new(),
@@ -131,9 +145,11 @@ impl DeviceState {
             own_streams,
             staging: HostPool::new(usize::MAX),
             spills: Spills::new(spill_limit),
-            admission: AdmissionQueue::new(),
+            admission,
             guarded: GuardedArrays::new(),
             traffic: Traffic::default(),
+            reloads: Box::new(Mutex::with_default(Rank::Reloads)),
+            announced: Box::new(Mutex::with_default(Rank::Announced)),
             timeline: timeline.then(|| Box::new(TimelineRecorder::new())),
             log: log.map(Box::new),
             pool: Mutex::new(Rank::Pool, Pool::new(Pages::new(limits))),
@@ -143,6 +159,11 @@ impl DeviceState {
     #[inline]
     pub(crate) fn driver(&self) -> &Driver {
         &self.order.driver
+    }
+
+    #[inline(always)]
+    pub(crate) fn detours(&self) -> &Detours {
+        &self.admission.detours
     }
 
     /// Runs `visit` under the lock of the array that holds a block, if one does.
@@ -179,6 +200,11 @@ impl DeviceState {
     #[inline(always)]
     pub(crate) fn try_pool(&self) -> Option<SilentGuard<'_, Pool>> {
         self.pool.try_lock_silently()
+    }
+
+    /// The pool, unless another thread has it.
+    pub(crate) fn pool_if_free(&self) -> Option<MutexGuard<'_, Pool>> {
+        self.pool.try_lock()
     }
 
     /// Whether some thread is making room or queueing an upload, either of which can take long.
@@ -230,6 +256,7 @@ impl Drop for DeviceState {
         if self.driver().forked() || !self.order.shut_down() {
             return;
         }
+        self.with_log(|log, driver| log.close(driver));
         // SAFETY: every stream's work has finished, and no handle is left to start more.
         unsafe {
             self.pool().pages.release_all(&self.order);

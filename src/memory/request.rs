@@ -2,8 +2,11 @@
 
 use std::time::Instant;
 
+use smallvec::SmallVec;
+
 use super::DeviceState;
 use super::admission::Turn;
+use super::state::Announcement;
 use crate::error::Result;
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Fenced, Fit};
@@ -16,6 +19,26 @@ pub(crate) trait BlockAllocator: Send + Sync {
 
     /// Whether eviction is on.
     fn may_evict(&self) -> bool;
+
+    /// Tells the eviction policy of the arrays that one call is about to guard.
+    fn note_launch(&self, uses: Uses);
+
+    /// Starts the copies that the policy expects to be needed. The caller holds no lock.
+    fn work_ahead(&self);
+}
+
+/// The arrays of one call for guards, which as a rule are those of one kernel.
+pub(crate) type Uses = SmallVec<[ArrayUse; 4]>;
+
+pub(crate) struct ArrayUse {
+    pub(crate) index: ArrayIndex,
+    pub(crate) generation: u64,
+    pub(crate) len: usize,
+    /// It will be dirty afterwards.
+    pub(crate) leaves_dirty: bool,
+    /// The earlier contents are not needed.
+    pub(crate) overwrites: bool,
+    pub(crate) announcement: Option<Announcement>,
 }
 
 /// How hard the ladder tries.

@@ -41,6 +41,21 @@ pub(crate) struct Extras {
     pub(crate) watchers: Arc<()>,
     /// Where to report that a capture could reuse its block.
     pub(crate) dead_temporaries: Weak<Mutex<Vec<ArrayIndex>>>,
+    pub(crate) announcement: Option<Announcement>,
+    /// When a shortage evicted it, as [`Reloads`](super::Reloads) counts time, until it comes back.
+    pub(crate) evicted_in: Option<u64>,
+    /// How often it has come back after that.
+    pub(crate) reloads: u64,
+}
+
+/// What the program has said about an array's coming uses.
+#[derive(Clone)]
+pub(crate) struct Announcement {
+    /// Steps of the program's own schedule, in rising order.
+    pub(crate) steps: Arc<[u64]>,
+    /// The policy has been learning since it was made, and has seen no use. So the next use is at
+    /// the first step.
+    pub(crate) is_fresh: bool,
 }
 
 /// Caches the fast path's checks, since instruction count dominates there.
@@ -119,6 +134,15 @@ impl ArrayState {
             *contents = Contents::Dirty;
         }
         self.borrows.add(record)
+    }
+
+    /// Whether evicting it would take a copy.
+    pub(crate) fn is_dirty(&self) -> bool {
+        matches!(self.residency, Residency::Device(_, Contents::Dirty))
+    }
+
+    pub(crate) fn announcement(&self) -> Option<&Announcement> {
+        self.extras.as_ref()?.announcement.as_ref()
     }
 
     /// Whether a pin or a graph holds it.

@@ -16,6 +16,7 @@ impl DeviceState {
         let live_bytes = pool.live_bytes(self, nurseries.bytes);
         let (pages, host) = (&pool.pages, self.host_usage());
         let nursery_bytes = nurseries.bytes.min(pages.reserved() - live_bytes);
+        let working_set = self.reloads.lock().working_set();
         Stats {
             live_bytes,
             nursery_bytes,
@@ -32,6 +33,11 @@ impl DeviceState {
             moved_bytes: self.traffic.moved.load(Relaxed) as usize,
             evicted_bytes: self.traffic.evicted.load(Relaxed) as usize,
             loaded_bytes: self.traffic.loaded.load(Relaxed) as usize,
+            prefetched_bytes: self.traffic.prefetched.load(Relaxed) as usize,
+            written_back_bytes: self.traffic.written_back.load(Relaxed) as usize,
+            thrashing: working_set.is_some(),
+            working_set_bytes: working_set
+                .map_or(0, |bytes| bytes.next_multiple_of(pages.limits.page) + pages.charges.now()),
             allocations: nurseries.hits + pool.taken,
             nursery_hits: nurseries.hits,
             driver_allocations: driver.allocations.get(),

@@ -12,8 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use rustc_hash::FxHashMap;
 
+use super::batch::Batch;
 use super::stamp::StreamId;
-use crate::backend::{Driver, RawEvent, RawGraph, RawStream};
+use crate::backend::{Driver, RawEvent, RawGraph, RawStream, Transfer};
 use crate::error::{Error, Result};
 use crate::shim::{AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank};
@@ -86,6 +87,7 @@ struct Events {
     source: Option<StreamSource>,
     recorded: VecDeque<Recorded>,
     spare: Vec<RawEvent>,
+    batch: Batch,
     /// Whether stamps may exist that no event covers.
     has_uncovered_stamps: bool,
     capturing: bool,
@@ -192,6 +194,27 @@ impl Clock {
         tick
     }
 
+    /// # Safety
+    ///
+    /// As for [`Order::copy_in_batch`](super::Order::copy_in_batch).
+    pub(super) unsafe fn add_to_batch(&self, copy: Transfer, driver: &Driver) -> Result<()> {
+        let mut events = self.events.lock();
+        if !events.batch.can_take(&copy) {
+            self.tick_and_record(&mut events, driver)?;
+        }
+        // SAFETY: recording an event empties the batch, and the caller vouches for the copy.
+        unsafe { events.batch.push(copy) };
+        Ok(())
+    }
+
+    pub(super) fn end_batch(&self, driver: &Driver) -> Result<()> {
+        let mut events = self.events.lock();
+        if !events.batch.is_empty() {
+            self.tick_and_record(&mut events, driver)?;
+        }
+        Ok(())
+    }
+
     /// Records an event that covers the present tick without ending it, so that stamps made
     /// during the capture need no call on the stream. No guard may be open on the stream.
     pub(super) fn begin_capture(&self, driver: &Driver) -> Result<()> {
@@ -243,6 +266,7 @@ impl Clock {
             if device.is_capturing(stream)? {
                 return Err(FOREIGN_CAPTURE);
             }
+            events.batch.queue(device, stream)?;
             let event = events.spare.pop().map_or_else(|| device.create_event(), Ok)?;
             // The owner of a lazy stream may have begun to capture since that check.
             let lazy = matches!(

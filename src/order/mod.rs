@@ -7,6 +7,7 @@
 //! An id and its clock outlive their stream, so that old stamps keep their meaning. A later stream
 //! that gets the id continues the same clock, and starts behind the last event of the earlier one.
 
+mod batch;
 mod clock;
 mod per_stream;
 mod stamp;
@@ -19,7 +20,7 @@ pub(crate) use self::clock::{FOREIGN_CAPTURE, KeepAlive, Recording, StreamSource
 pub(crate) use self::per_stream::PerStream;
 pub(crate) use self::stamp::{Fences, Stamp, StreamId};
 pub(crate) use self::stream_ref::StreamRef;
-use crate::backend::{Driver, RawGraph, RawStream};
+use crate::backend::{Driver, RawGraph, RawStream, Transfer};
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
 use crate::tuning::{BUSY_IDS_KEPT, LAST_TRIES};
@@ -231,6 +232,25 @@ impl Order {
         self.driver.call(|device| device.synchronize(recorded.event))?;
         self.clock(stream).note_done(recorded.tick);
         Ok(())
+    }
+
+    /// Adds a small copy to the stream's batch, which is queued before the stream's next event.
+    ///
+    /// # Safety
+    ///
+    /// 1. The copy meets the rules of [`Device::copy_many`](crate::backend::Device::copy_many), as
+    ///    if it were queued now.
+    /// 2. The stream is the runtime's own, its copies all go one way, and the device is not
+    ///    immediate.
+    /// 3. Any other work on the stream comes after a call to [`end_batch`](Self::end_batch).
+    pub(crate) unsafe fn copy_in_batch(&self, copy: Transfer, stream: StreamId) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.clock(stream).add_to_batch(copy, &self.driver) }
+    }
+
+    /// Queues the stream's batch if it has one, with an event that covers no later work.
+    pub(crate) fn end_batch(&self, stream: StreamId) -> Result<()> {
+        self.clock(stream).end_batch(&self.driver)
     }
 
     pub(crate) fn begin_capture(&self, stream: StreamId) -> Result<()> {

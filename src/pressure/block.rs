@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Ladder;
 use super::ladder::{Attempt, Demand, Remedy};
 use crate::error::{Error, Result};
-use crate::memory::{BlockAllocator, Effort, Request};
+use crate::memory::{BlockAllocator, Effort, Request, Uses};
 use crate::shim::sleep;
 use crate::space::Fenced;
 use crate::tuning::{LONGEST_NAP, SHORTEST_NAP};
@@ -13,6 +13,14 @@ use crate::tuning::{LONGEST_NAP, SHORTEST_NAP};
 impl BlockAllocator for Ladder {
     fn may_evict(&self) -> bool {
         self.settings.evict
+    }
+
+    fn note_launch(&self, uses: Uses) {
+        self.learn_from(uses);
+    }
+
+    fn work_ahead(&self) {
+        self.memory.driver().in_cleanup(self.copy_ahead());
     }
 
     fn obtain(&self, request: &mut Request) -> Result<Fenced> {

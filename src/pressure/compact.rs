@@ -17,7 +17,7 @@ use crate::tuning::{MOVES_PER_EVICTION, SPANS_PER_REQUEST};
 
 impl Ladder {
     /// Makes a free span of `len` by sliding or, failing that, by remapping free pages. With
-    /// `cheap_only` it only slides, and only where that costs less than evicting `len` would.
+    /// `cheap_only` it only moves blocks, and only where that costs less than evicting `len` would.
     pub(super) fn compact(
         &self,
         pool: &mut Pool,
@@ -38,7 +38,7 @@ impl Ladder {
         Ok(span.inspect(|_| event!(DEBUG, "compact/remap", bytes = len)))
     }
 
-    /// Makes a free span of `len` by sliding alone.
+    /// Makes a free span of `len` by moving blocks alone.
     pub(super) fn slide_to_fit(
         &self,
         pool: &mut Pool,
@@ -46,6 +46,9 @@ impl Ladder {
         cheap_only: bool,
         report: &mut OutOfMemory,
     ) -> Result<Option<SpanId>> {
+        if cheap_only && let Some(span) = self.evacuate(pool, len, report)? {
+            return Ok(Some(span));
+        }
         let Some(window) = self.cheapest_window(pool, len, cheap_only) else { return Ok(None) };
         let moved = self.slide(pool, &window)?;
         event!(DEBUG, "compact", bytes = moved, blocks = window.len());
@@ -119,7 +122,7 @@ impl Ladder {
         Ok(moved)
     }
 
-    fn relocate(
+    pub(super) fn relocate(
         &self,
         pool: &mut Pool,
         block: &Occupant,

@@ -172,8 +172,8 @@ impl Ladder {
                 !attempt.backs_off && self.collect_under_pressure(Depth::Young, attempt)
             }
             Remedy::CachedResource => {
-                // A value's drop may cache another, so this goes on for no more rounds than there had been
-                // resources.
+                // A value's drop may cache another, so this goes on for no more rounds than there
+                // had been resources.
                 let left =
                     attempt.cache_rounds_left.get_or_insert_with(|| self.resources.next_serial());
                 left.checked_sub(1).map(|fewer| *left = fewer).is_some() && demand.drop_cached()

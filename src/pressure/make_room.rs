@@ -6,7 +6,7 @@
 
 use super::Ladder;
 use super::census::Census;
-use super::evict::Eviction;
+use super::evict::Search;
 use super::ladder::Attempt;
 use super::reuse::take_span;
 use crate::error::Result;
@@ -31,7 +31,7 @@ impl Ladder {
         let mut cheap_rounds = if may_evict && evicting { CHEAP_ROUNDS } else { 0 };
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
-        let (mut eviction, mut packed) = (Eviction::new(request.returning), false);
+        let (mut search, mut packed) = (Search::for_shortage(request.returning), false);
         attempt.report.held_too_much = false;
         attempt.report.eviction_stopped = (!self.settings.evict).then(|| "eviction is off".into());
         loop {
@@ -48,7 +48,7 @@ impl Ladder {
                 return Ok(Some(take_span(&mut pool, span, request, "malloc/compacted")));
             }
             let capacity = pool.pages.space.used_bytes() + available;
-            if may_evict && !eviction.has_begun() && request.len >= capacity / LARGE_REQUEST_SHARE {
+            if may_evict && !search.has_begun() && request.len >= capacity / LARGE_REQUEST_SHARE {
                 let census = Census::take(memory, &pool.pages);
                 if census.certainly_held(&pool.pages) + request.len > capacity {
                     attempt.report.held_too_much = true;
@@ -62,7 +62,7 @@ impl Ladder {
                 return Ok(None);
             }
             let sizes = (request.len, available);
-            if may_evict && self.evict(&mut pool, &mut eviction, sizes, &mut attempt.report)? {
+            if may_evict && self.evict(&mut pool, &mut search, sizes, &mut attempt.report)? {
                 continue;
             }
             if cheap_only {
@@ -91,7 +91,7 @@ impl Ladder {
                 && pool.pages.space.span_count() > SPANS_PER_REQUEST
                 && excess + limits.page < pool.pages.reserved() / LARGE_REQUEST_SHARE
         };
-        let mut eviction = Eviction::default();
+        let mut search = Search::default();
         for _ in 0..=2 * CHEAP_ROUNDS {
             if pool.pages.trim_to(allowed, order)? {
                 return Ok(true);
@@ -108,7 +108,7 @@ impl Ladder {
                     .is_some();
             if !(gathered
                 || self.settings.evict
-                    && self.evict(pool, &mut eviction, (len, free), &mut attempt.report)?)
+                    && self.evict(pool, &mut search, (len, free), &mut attempt.report)?)
             {
                 break;
             }

@@ -7,6 +7,7 @@ mod block;
 mod census;
 mod collect;
 mod compact;
+mod evacuate;
 mod evict;
 mod idle;
 mod ladder;
@@ -24,12 +25,13 @@ use gpugc_collector::Depth;
 
 pub use self::collect::{Attached, Polled, Pressure, SharedHook};
 use self::collect::{Collectors, Pacer};
-use self::evict::{EvictionPolicy, Lru};
+pub use self::evict::Eviction;
+use self::evict::EvictionPolicy;
 pub(crate) use self::idle::IdleTrim;
 use self::ladder::Attempt;
 pub use self::reclaim::GcReport;
 pub(crate) use self::resources::ResourceOwner;
-use crate::memory::DeviceState;
+use crate::memory::{DeviceState, Uses};
 use crate::resource::Resources;
 use crate::shim::AtomicUsize;
 use crate::sync::{Mutex, Rank};
@@ -37,6 +39,7 @@ use crate::sync::{Mutex, Rank};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub(crate) evict: bool,
+    pub(crate) eviction: Eviction,
     pub(crate) stress: bool,
     /// How long an allocation waits for other threads before it fails.
     pub(crate) patience: Duration,
@@ -51,6 +54,8 @@ pub(crate) struct Ladder {
     pub(crate) settings: Settings,
     pub(crate) pacer: Mutex<Pacer>,
     victims: Mutex<Box<dyn EvictionPolicy>>,
+    /// The launches that came while another thread had the policy.
+    launches: Mutex<Vec<Uses>>,
     /// How many bytes a thread allocates between two checks of whether to ask collectors early.
     check_every: AtomicUsize,
     idle_trim: Option<IdleTrim>,
@@ -63,7 +68,7 @@ impl Ladder {
         idle_trim: Option<IdleTrim>,
     ) -> Self {
         let pacer = Mutex::with_default(Rank::Pacer);
-        let victims = Mutex::new(Rank::Victims, Box::<Lru>::default() as _);
+        let victims = Mutex::new(Rank::Victims, settings.eviction.policy());
         let (collectors, resources) =
             (Arc::new(Collectors::new()), Arc::new(Resources::new(&memory, settings.patience)));
         Self {
@@ -73,6 +78,7 @@ impl Ladder {
             settings,
             pacer,
             victims,
+            launches: Mutex::with_default(Rank::Launches),
             check_every: AtomicUsize::new(0),
             idle_trim,
         }

@@ -4,7 +4,7 @@ use gpugc_collector::Depth;
 
 use super::Ladder;
 use super::census::Census;
-use super::evict::Eviction;
+use super::evict::Search;
 use super::ladder::Attempt;
 use crate::error::{Error, Result};
 use crate::log::event;
@@ -76,9 +76,14 @@ impl Ladder {
         used: usize,
         attempt: &mut Attempt,
     ) -> Result<usize> {
-        let (mut eviction, mut evicted) = (Eviction::default(), 0);
+        let (mut search, mut evicted) = (Search::default(), 0);
         while pool.pages.space.used_bytes() > used
-            && let Some((len, _)) = self.evict_one(pool, &mut eviction, &mut attempt.report)?
+            && let Some((len, _)) = self.evict_one(
+                pool,
+                &mut search,
+                pool.pages.space.used_bytes() - used,
+                &mut attempt.report,
+            )?
         {
             evicted += len;
         }
@@ -110,6 +115,7 @@ impl Ladder {
             return Err(Error::bad_setting("budget", cause));
         }
         pool.pages.limits = limits;
+        memory.reloads.lock().restart();
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::backend::sim::Simulator;
 use crate::backend::{Device, DeviceInfo, Driver, os};
 use crate::error::{Error, Result};
 use crate::memory::DeviceState;
-use crate::pressure::{IdleTrim, Ladder, ResourceOwner, Settings};
+use crate::pressure::{Eviction, IdleTrim, Ladder, ResourceOwner, Settings};
 use crate::size::Bytes;
 use crate::space::Limits;
 use crate::trace::AllocationLog;
@@ -71,8 +71,8 @@ pub(super) fn parse_backend(text: &str) -> Result<Backend, String> {
 
 /// Settings for a [`Runtime`]. Made by [`Runtime::builder`].
 ///
-/// `GPUGC_BACKEND`, `GPUGC_BUDGET`, `GPUGC_STRESS` and `GPUGC_LOG_FILE` in the environment override
-/// the settings of those names.
+/// `GPUGC_BACKEND`, `GPUGC_BUDGET`, `GPUGC_EVICTION`, `GPUGC_STRESS`, `GPUGC_LOG_FILE` and
+/// `GPUGC_LOG_USES` in the environment override the settings of those names.
 ///
 /// ```
 /// let rt = gpugc::Runtime::builder().budget(2 << 30).evict(false).build()?;
@@ -94,7 +94,9 @@ pub struct Builder {
     patience: Option<Duration>,
     idle_trim: Option<Duration>,
     log_file: Option<PathBuf>,
+    log_uses: bool,
     timeline: bool,
+    eviction: Eviction,
     no_eviction: bool,
     no_virtual_memory: bool,
     no_environment: bool,
@@ -146,6 +148,11 @@ impl Builder {
         Self { nursery_limit: Some(bytes), ..self }
     }
 
+    /// How the arrays to evict are chosen. The default is [`Eviction::Predictive`].
+    pub fn eviction(self, eviction: Eviction) -> Self {
+        Self { eviction, ..self }
+    }
+
     /// The bytes of host memory that evicted arrays may take. The default is half the memory of the
     /// machine or of the process's tightest control group, and a quarter on the host back end.
     /// Bringing an array back can exceed it by about one array, in ordinary memory.
@@ -190,6 +197,13 @@ impl Builder {
         Self { log_file: Some(path.into()), ..self }
     }
 
+    /// Makes the [log](Self::log_file) also say which arrays each kernel uses and how long it runs, so
+    /// that `gpugc replay` can tell how the program would run in less memory. It slows each guard
+    /// by a few microseconds.
+    pub fn log_uses(self, log_them: bool) -> Self {
+        Self { log_uses: log_them, ..self }
+    }
+
     /// Keeps a [`Timeline`](crate::Timeline), for [`Runtime::timeline`]. It slows each allocation
     /// by about a microsecond, and by more while the number of live arrays grows.
     pub fn timeline(self, keep_one: bool) -> Self {
@@ -221,7 +235,8 @@ impl Builder {
             _ => os::memory_limit() / 2,
         });
         let nursery_limit = settings.nursery_limit.unwrap_or(usize::MAX);
-        let log = settings.log_file.as_deref().map(AllocationLog::create).transpose()?;
+        let log = settings.log_file.as_deref();
+        let log = log.map(|path| AllocationLog::create(path, settings.log_uses)).transpose()?;
         let memory = DeviceState::new(
             Driver::new(device),
             limits,
@@ -234,7 +249,12 @@ impl Builder {
         let idle_trim =
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
         let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
-        let pressure = Settings { evict: !settings.no_eviction, stress: settings.stress, patience };
+        let pressure = Settings {
+            evict: !settings.no_eviction,
+            eviction: settings.eviction,
+            stress: settings.stress,
+            patience,
+        };
         let ladder = Arc::new(Ladder::new(memory, pressure, idle_trim));
         ladder.register();
         Ok(Runtime {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::builder::Builder;
 use crate::error::{Error, Result};
+use crate::pressure::Eviction;
 use crate::size::{self, Bytes};
 use crate::trace::numbered;
 
@@ -16,8 +17,14 @@ impl Builder {
         if let Some(budget) = setting("GPUGC_BUDGET", size::parse)? {
             self = self.budget(budget);
         }
+        if let Some(eviction) = setting("GPUGC_EVICTION", Eviction::parse)? {
+            self = self.eviction(eviction);
+        }
         if let Some(stress) = setting("GPUGC_STRESS", parse_switch)? {
             self = self.stress(stress);
+        }
+        if let Some(log_uses) = setting("GPUGC_LOG_USES", parse_switch)? {
+            self = self.log_uses(log_uses);
         }
         if let Some(path) = env::var_os("GPUGC_LOG_FILE").filter(|path| !path.is_empty()) {
             // A later runtime of this process must not empty an earlier one's finished log.

@@ -37,6 +37,14 @@ impl Space {
             .flat_map(move |bin| self.within(zone, bin))
     }
 
+    /// The main zone's free spans, roughly from the longest.
+    pub(crate) fn longest_free(&self) -> impl Iterator<Item = SpanId> + '_ {
+        let lists = &self.lists[Zone::Main as usize];
+        let bins =
+            std::iter::successors(lists.next_occupied(0), |&bin| lists.next_occupied(bin + 1));
+        Vec::from_iter(bins).into_iter().rev().flat_map(|bin| self.within(Zone::Main, bin))
+    }
+
     /// Every free span of at least `len`, and some that are a little shorter.
     pub(super) fn free_from(&self, len: usize) -> impl Iterator<Item = SpanId> + '_ {
         [Zone::Main, Zone::Small].into_iter().flat_map(move |zone| self.upward(zone, bin_of(len)))

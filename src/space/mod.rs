@@ -22,7 +22,7 @@ pub(crate) use self::charges::Charges;
 pub(crate) use self::fit::Fit;
 pub(crate) use self::host_pool::{HostPool, HostUsage};
 pub(crate) use self::pages::{Limits, Pages};
-pub(crate) use self::survey::{Cursor, Occupant};
+pub(crate) use self::survey::{Cursor, Neighbourhood, Occupant};
 use self::tlsf::Tlsf;
 use crate::backend::{Address, os};
 use crate::order::{Fences, Order};

@@ -32,7 +32,44 @@ pub(crate) struct Gap {
     pub(crate) next: Cursor,
 }
 
+/// Some spans that lie side by side.
+#[derive(Default)]
+pub(crate) struct Neighbourhood {
+    pub(crate) blocks: Vec<Occupant>,
+    pub(crate) free: Vec<SpanId>,
+}
+
+impl Neighbourhood {
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.blocks.iter().map(|block| block.len).sum()
+    }
+}
+
 impl Space {
+    /// The spans from a free one on, in either direction, that first add up to `len`, with any free
+    /// span just beyond. `None` if a hole, the region's end or too many blocks come first.
+    pub(crate) fn extend(
+        &self,
+        free: SpanId,
+        len: usize,
+        upwards: bool,
+        most_blocks: usize,
+    ) -> Option<Neighbourhood> {
+        let (mut found, mut gathered, mut id) = (Neighbourhood::default(), 0, free);
+        while gathered < len || self.is(id, Kind::Free) {
+            if id == NIL || self.is(id, Kind::Hole) || found.blocks.len() > most_blocks {
+                return None;
+            }
+            match self.occupant(id) {
+                Some(block) => found.blocks.push(block),
+                None => found.free.push(id),
+            }
+            let span = self.span(id);
+            (gathered, id) = (gathered + span.len, if upwards { span.next } else { span.previous });
+        }
+        Some(found)
+    }
+
     fn spans_from(&self, first: SpanId) -> impl Iterator<Item = SpanId> + '_ {
         let present = |span| Some(span).filter(|&span| span != NIL);
         std::iter::successors(present(first), move |&span| present(self.span(span).next))
@@ -93,6 +130,14 @@ impl Space {
             self.holes.range(base..base + region.len).next_back().map(|(_, &hole)| hole)
         };
         fitting.chain(self.regions.iter().filter_map(last_of)).collect()
+    }
+
+    pub(crate) fn len(&self, span: SpanId) -> usize {
+        self.span(span).len
+    }
+
+    pub(crate) fn free_after(&self, span: SpanId) -> Option<SpanId> {
+        Some(self.span(span).next).filter(|&next| self.is(next, Kind::Free))
     }
 
     pub(crate) fn free_before(&self, span: SpanId) -> Option<SpanId> {

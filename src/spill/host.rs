@@ -7,6 +7,7 @@ use crate::backend::{Address, Direction, Transfer, os};
 use crate::error::{Error, Result};
 use crate::order::{Order, StreamId};
 use crate::space::{Block, Fenced, HostPool, HostUsage};
+use crate::tuning::LARGEST_BATCHED_COPY;
 
 pub(super) struct HostTier {
     pool: HostPool,
@@ -81,6 +82,14 @@ impl SpillTier for HostTier {
         order: &Order,
     ) -> Result<()> {
         let copy = Transfer::with_host(direction, piece.address, device_address, piece.len);
+        if piece.len <= LARGEST_BATCHED_COPY
+            && !order.driver.info().immediate
+            && self.pool.is_page_locked(piece.address)
+        {
+            // SAFETY: the caller vouches for both ranges and for the stream, and blocks are aligned.
+            return unsafe { order.copy_in_batch(copy, stream) };
+        }
+        order.end_batch(stream)?;
         // SAFETY: the caller vouches for both ranges.
         order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })
     }

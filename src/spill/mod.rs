@@ -28,8 +28,8 @@ pub(crate) trait SpillTier: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The device's range is mapped, `stream` is behind all work on it and on the piece, and the
-    /// caller stamps both afterwards.
+    /// The device's range is mapped, `stream` is the runtime's own for that direction and is behind
+    /// all work on the range and on the piece, and the caller stamps both afterwards.
     unsafe fn copy(
         &self,
         direction: Direction,
@@ -135,8 +135,8 @@ impl Spills {
     ///
     /// # Safety
     ///
-    /// The block is as long as the spill, `stream` is behind all work on it, and the caller stamps
-    /// it afterwards.
+    /// The block is as long as the spill, `stream` is the runtime's own for that direction and is
+    /// behind all work on the block, and the caller stamps it afterwards.
     pub(crate) unsafe fn copy(
         &self,
         direction: Direction,

@@ -14,8 +14,8 @@ use super::state::{StreamState, StreamUse, ThreadStream};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::{
-    ArrayHeader, ArrayState, BorrowRecord, Effort, Group, HeaderRef, Holder, RecordIndex, Request,
-    WaitState,
+    ArrayHeader, ArrayState, BorrowRecord, Detour, Effort, Group, HeaderRef, Holder, RecordIndex,
+    Request, WaitState,
 };
 use crate::order::StreamRef;
 use crate::space::Fenced;
@@ -141,7 +141,8 @@ impl Borrow {
                     state.set_block(fenced);
                 } else {
                     state = header.load(state, fenced, (!capturing).then_some(stream.id()))?;
-                    // A capture that began on another stream meanwhile may have taken it off the list.
+                    // A capture that began on another stream meanwhile may have taken it off the
+                    // list.
                     memory.guarded.list(&mut state, header.index);
                 }
             }
@@ -173,9 +174,15 @@ impl Borrow {
 
     /// A pin's borrow, which the caller commits.
     pub(crate) fn for_pin(want: &BorrowRequest, stream: &Arc<StreamState>) -> Result<Self> {
-        let borrow =
-            Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None)?;
-        stream.add_to_footprint(std::slice::from_ref(want));
+        let wants = std::slice::from_ref(want);
+        let open =
+            || Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None);
+        let borrow = if want.purpose == Purpose::Pin {
+            stream.with_uses_noted(wants, open)
+        } else {
+            open()
+        }?;
+        stream.add_to_footprint(wants);
         Ok(borrow)
     }
 
@@ -237,6 +244,9 @@ impl Borrow {
         else {
             return;
         };
+        if matches!(holder, Holder::Guard(_)) && memory.detours().has(Detour::Logging) {
+            memory.with_log(|log, _| log.unguarded(stream.id, &memory.order));
+        }
         // A graph's launches take guards of their own.
         if holder != Holder::Graph {
             let stamp = stream.stamp(&memory.order);

@@ -8,17 +8,19 @@
 //! ones.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::borrow::{Borrow, BorrowRequest};
+use super::borrow::{Access, Borrow, BorrowRequest};
 use super::load::UnusedBlock;
 use super::state::StreamState;
 use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
 use crate::space::ArrayIndex;
 use crate::thread::ThreadHold;
+use crate::tuning::LARGEST_BATCHED_COPY;
 
 /// A borrow for each request, once it is open.
 pub(super) type BorrowSet = SmallVec<[Option<(Borrow, ThreadHold)>; 4]>;
@@ -62,6 +64,9 @@ fn open_each(
     let mut set: BorrowSet = wants.iter().map(|_| None).collect();
     let mut holds_memory = !blocks.is_empty();
     for resident_only in [true, false] {
+        if !resident_only && blocks.is_empty() {
+            load_small_arrays(wants, stream, wait)?;
+        }
         for (position, want) in wants.iter().enumerate() {
             if set[position].is_some() || resident_only && want.header.lock().block().is_none() {
                 continue;
@@ -81,6 +86,28 @@ fn open_each(
         }
     }
     Ok(Some(set))
+}
+
+/// Starts all the small loads before the stream waits for any, so that they go in one batch.
+fn load_small_arrays(
+    wants: &[BorrowRequest],
+    stream: &StreamState,
+    wait: &mut WaitState,
+) -> Result<()> {
+    if stream.memory.traffic.evicted.load(Relaxed) == 0 {
+        return Ok(());
+    }
+    for want in wants.iter().filter(|it| !it.range.is_empty() && it.access != Access::Overwrite) {
+        let spilled = want.header.lock().spilled_bytes();
+        if (1..=LARGEST_BATCHED_COPY).contains(&spilled) {
+            match stream.make_resident(want.header, wait, Effort::Brief) {
+                // Opening the borrow deals with these.
+                Err(Error::OutOfMemory(_) | Error::Freed | Error::Capture(_)) => break,
+                loaded => loaded?,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The distinct arrays that the requests need on the device.

@@ -23,11 +23,7 @@ pub(super) fn begin_borrow(
     stream: &StreamState,
 ) -> Option<NonZeroUsize> {
     let (memory, thread) = (&header.memory, thread::known_id());
-    if thread == 0
-        || !stream.serves(memory)
-        || stream.is_adopted()
-        || memory.admission.is_contended()
-    {
+    if thread == 0 || !stream.serves(memory) || stream.is_adopted() || memory.detours().any() {
         return None;
     }
     let mut state = header.try_lock_fast()?;

@@ -1,8 +1,8 @@
 //! Gets a block for an array that has none.
 
 use super::state::StreamState;
-use crate::error::Result;
-use crate::memory::{DeviceState, Effort, Request, WaitState};
+use crate::error::{Error, Result};
+use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
 use crate::nursery::Offer;
 use crate::space::{ArrayIndex, Fenced, Fit};
 
@@ -21,6 +21,36 @@ impl<'a, 'm> Request<'a, 'm> {
 }
 
 impl StreamState {
+    /// Starts loading an array that is not resident, and holds nothing.
+    pub(crate) fn make_resident(
+        &self,
+        header: &ArrayHeader,
+        wait: &mut WaitState,
+        effort: Effort,
+    ) -> Result<()> {
+        let memory = &*self.memory;
+        let mut granted = UnusedBlock { memory, block: None };
+        header.touch();
+        loop {
+            let state = header.lock_settled();
+            if state.residency.is_freed() {
+                return Err(Error::Freed);
+            }
+            if state.block().is_some() || state.capacity == 0 {
+                return Ok(());
+            }
+            if let Some(fenced) = granted.block.take() {
+                drop(header.load(state, fenced, None)?);
+                memory.sample();
+                return Ok(());
+            }
+            let (len, returning) = (state.capacity, state.spilled_bytes());
+            drop(state);
+            let request = Request::new(len, header.index, self, wait);
+            granted.block = Some(self.obtain(&mut Request { returning, effort, ..request })?);
+        }
+    }
+
     /// A block for a request, from this stream's nursery or else from the allocator.
     pub(crate) fn obtain(&self, request: &mut Request) -> Result<Fenced> {
         let memory = &*self.memory;

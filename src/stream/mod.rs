@@ -8,6 +8,7 @@ mod graph;
 mod load;
 mod raw_guard;
 mod state;
+mod uses;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use cudarc::driver::CudaStream;
 
 pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
 pub use self::graph::Graph;
-pub(crate) use self::load::UnusedBlock;
+
 pub(crate) use self::raw_guard::{RawGuard, RawGuards};
 use self::state::ThreadStream;
 pub(crate) use self::state::{StreamState, StreamUse};

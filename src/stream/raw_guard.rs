@@ -39,7 +39,9 @@ impl<'s> RawGuard<'s> {
         let stream_state = stream.state(&want.header.memory)?;
         let mut wait = admit(stream);
         let open = || Borrow::open(want, &stream_state, &mut wait, Effort::Full, None);
-        let borrow = stream_state.with_capture(std::slice::from_ref(want), open)?;
+        let wants = std::slice::from_ref(want);
+        let borrow =
+            stream_state.with_uses_noted(wants, || stream_state.with_capture(wants, open))?;
         Ok(Self {
             borrow,
             _turn: wait.turn.map(Box::new),
@@ -56,8 +58,9 @@ impl<'s> RawGuard<'s> {
             return Err(Error::Foreign("stream"));
         }
         let mut wait = admit(stream);
+        let open = || open_set(wants, &stream_state, &mut wait);
         let borrows =
-            stream_state.with_capture(wants, || open_set(wants, &stream_state, &mut wait))?;
+            stream_state.with_uses_noted(wants, || stream_state.with_capture(wants, open))?;
         let mut turn = wait.turn.map(Box::new);
         let guard = |(borrow, _hold)| Self {
             borrow,

@@ -59,6 +59,10 @@ impl<T> Mutex<T> {
     }
 
     /// This never waits, so it may go against the lock order.
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        Some(MutexGuard { guard: self.try_lock_silently()?, _logs: DeferredLogs::new() })
+    }
+
     #[inline(always)]
     pub(crate) fn try_lock_silently(&self) -> Option<SilentGuard<'_, T>> {
         Some(SilentGuard { guard: self.lock.try_lock()?, _held: self.rank.enter_without_waiting() })

@@ -27,6 +27,12 @@ pub(crate) enum Rank {
     Transit,
     /// One array's state.
     Array,
+    /// The launches that the eviction policy has yet to learn from.
+    Launches,
+    /// The arrays whose announcements it has yet to read.
+    Announced,
+    /// The record of the evicted arrays that came back.
+    Reloads,
     /// The arrays that may have open guards.
     GuardedList,
     /// The arrays whose blocks a capture could reuse.

@@ -1,6 +1,7 @@
 //! What a runtime records of itself, when asked to.
 
 mod allocation_log;
+mod launch_timer;
 mod timeline;
 
 pub(crate) use self::allocation_log::{AllocationLog, numbered};

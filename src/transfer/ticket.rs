@@ -29,7 +29,9 @@ impl Ticket {
     /// Blocks until the work has finished.
     pub fn wait(&self) -> Result<()> {
         self.memory.driver().check()?;
-        self.memory.order.finish(self.stamp)
+        let finished = self.memory.order.finish(self.stamp);
+        self.memory.with_log(|log, driver| log.catch_up(driver));
+        finished
     }
 }
 

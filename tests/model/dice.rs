@@ -65,6 +65,13 @@ const WEIGHTS: &[(u32, Decode)] = &[
     (5, |d| Op::Capture { operations: d.below(12), on: d.byte() }),
     (10, |d| Op::Launch { graph: d.byte(), on: d.byte() }),
     (5, |d| Op::DropGraph(d.byte())),
+    (2, |d| Op::Sweep {
+        passes: 1 + d.below(5),
+        writes: d.byte(),
+        announce: d.flip(),
+        on: d.byte(),
+    }),
+    (8, |d| Op::Announce { array: d.byte(), first: d.step(), stride: d.step(), count: d.below(6) }),
     (6, |d| Op::Evict(d.byte())),
     (6, |d| Op::Prefetch { array: d.byte(), on: d.byte() }),
     (2, |_| Op::Purge),
@@ -138,6 +145,10 @@ impl Dice {
 
     fn seldom(&mut self) -> Option<u8> {
         (self.below(8) == 7).then(|| self.byte())
+    }
+
+    fn step(&mut self) -> u64 {
+        self.among(&[0, 0, 0, 1 << 8, 1 << 40, u64::MAX - 63]) + self.below(64) as u64
     }
 
     fn collector(&mut self) -> Collector {

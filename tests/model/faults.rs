@@ -67,6 +67,10 @@ impl Faults {
             .any(|plan| plan.refusal && plan.call != Call::AllocatePinned && self.has_fired(plan))
     }
 
+    pub(crate) fn is_armed(&self) -> bool {
+        !self.plans.is_empty()
+    }
+
     pub(crate) fn ever_fired(&self) -> bool {
         self.ever_fired || self.failed()
     }

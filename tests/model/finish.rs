@@ -2,6 +2,8 @@
 
 use std::any::Any;
 
+use gpugc::Eviction;
+
 use crate::op::{Collector, Mode, Part};
 use crate::world::{World, scramble};
 
@@ -13,6 +15,11 @@ impl World<'_> {
         self.totals.cases += 1;
         self.totals.moved_bytes += stats.moved_bytes as u64;
         self.totals.evicted_bytes += stats.evicted_bytes as u64;
+        self.totals.prefetched_bytes += stats.prefetched_bytes as u64;
+        if self.settings.eviction == Eviction::Lru {
+            assert_eq!(stats.prefetched_bytes, 0);
+            self.totals.evicted_by_lru += stats.evicted_bytes as u64;
+        }
         self.totals.freed_by_hooks += self.knots.foreign.freed(Collector::Hook);
         self.totals.freed_by_shared_hooks += self.knots.foreign.freed(Collector::Shared);
         self.totals.freed_by_polls += self.knots.foreign.freed(Collector::Polled);

@@ -26,6 +26,7 @@ mod ledger;
 mod model;
 mod op;
 mod pins;
+mod prediction;
 mod reclaim;
 mod regressions;
 mod resources;

@@ -184,6 +184,20 @@ pub(crate) enum Op {
     },
     DropGraph(u8),
 
+    /// Uses every array in turn, so that the policy has something to predict.
+    Sweep {
+        passes: usize,
+        writes: u8,
+        announce: bool,
+        on: u8,
+    },
+    /// Announces uses that have nothing to do with what follows.
+    Announce {
+        array: u8,
+        first: u64,
+        stride: u64,
+        count: usize,
+    },
     Evict(u8),
     Prefetch {
         array: u8,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use gpugc::sim::Simulator;
-use gpugc::{Backend, Runtime};
+use gpugc::{Backend, Eviction, Runtime};
 use proptest::bool::weighted;
 use proptest::option;
 use proptest::prelude::{Strategy, any};
@@ -21,6 +21,9 @@ pub(crate) struct Settings {
     pub(crate) seed: u64,
     pub(crate) budget: usize,
     pub(crate) no_eviction: bool,
+    pub(crate) eviction: Eviction,
+    /// Whether uses are logged, which takes guards off their fast path and records events.
+    pub(crate) log_uses: bool,
     pub(crate) slabs: bool,
     /// Whether the simulated device shares the host's memory, and so reports none as free.
     pub(crate) integrated: bool,
@@ -36,17 +39,20 @@ impl Settings {
     pub(crate) fn strategy() -> impl Strategy<Value = Self> {
         let limits = (option::weighted(0.4, 0..8usize), option::weighted(0.2, 0..40usize));
         let flags = (weighted(0.25), weighted(0.15), weighted(0.3), weighted(0.1));
-        (any::<u64>(), BUDGETS, flags, limits, 1..8usize).prop_map(
+        (any::<u64>(), BUDGETS, flags, limits, 1..8usize, (weighted(0.25), weighted(0.1))).prop_map(
             |(
                 seed,
                 budget,
                 (no_eviction, slabs, charges, integrated),
                 (nursery_limit, spill_limit),
                 audit_period,
+                (lru, log_uses),
             )| Self {
                 seed,
                 budget,
                 no_eviction,
+                eviction: if lru { Eviction::Lru } else { Eviction::Predictive },
+                log_uses,
                 slabs,
                 integrated,
                 charges,
@@ -73,7 +79,11 @@ impl Settings {
         let mut builder = (smallest(backend).patience(Duration::ZERO))
             .budget(self.budget * page)
             .evict(!self.no_eviction)
+            .eviction(self.eviction)
             .virtual_memory(!self.slabs);
+        if self.log_uses {
+            builder = builder.log_file("/dev/null").log_uses(true);
+        }
         if let Some(simulator) = &simulator {
             builder = builder.simulator(simulator);
         }

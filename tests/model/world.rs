@@ -192,6 +192,12 @@ impl World<'_> {
             Op::Capture { operations, on } => self.capture(operations, rest, &self.queue(on)),
             Op::Launch { graph, on } => self.launch(graph, &self.queue(on)),
             Op::DropGraph(graph) => remove(&mut self.graphs, graph).map(drop),
+            Op::Sweep { passes, writes, announce, on } => {
+                self.sweep(passes, writes, announce, &self.queue(on))
+            }
+            Op::Announce { array, first, stride, count } => {
+                self.announce(array, first, stride, count)
+            }
             Op::Evict(array) => self.evict(array),
             Op::Prefetch { array, on } => self.prefetch(array, &self.queue(on)),
             Op::Purge => self.purge(),
@@ -241,7 +247,8 @@ impl World<'_> {
     /// Leaves dead blocks in another runtime, which the promise makes no allowance for.
     fn neighbour(&mut self, pages: usize) -> Option<()> {
         let simulator = self.rig.simulator.as_ref()?;
-        if self.neighbour.is_none() {
+        // A runtime that fails to open has one try at destroying its events.
+        if self.neighbour.is_none() && !self.faults.is_armed() {
             let rt = Runtime::builder().environment(false).simulator(simulator);
             let rt = rt.page_size(self.model.page).build().ok()?;
             self.neighbour = Some((rt.clone(), rt.stream().ok()?));

@@ -18,6 +18,7 @@ macro_rules! cases {
 
 mod arrays;
 mod bad_input;
+mod batches;
 mod capture;
 mod collection;
 mod compaction;
@@ -30,10 +31,12 @@ mod host_memory;
 mod layers;
 mod libraries;
 mod lifetimes;
+mod log_of_uses;
 mod logging;
 mod mappings;
 mod ordering;
 mod placement;
+mod prediction;
 mod process;
 mod promise;
 mod raw_streams;

@@ -131,6 +131,23 @@ pub unsafe extern "C" fn gpugc_array_set_label(
     })
 }
 
+/// Says at which of your schedule's `count` `steps` the array will be used, so that eviction and
+/// prefetching need not guess. Number the steps one by one, and keep counting from one graph to the
+/// next. A later call replaces an earlier one. It is only a hint: a wrong one costs only time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpugc_array_announce(
+    array: gpugc_array,
+    count: usize,
+    steps: *const u64,
+) -> gpugc_status {
+    call(|| {
+        // SAFETY: the header's contract, by which the list has `count` elements.
+        table::get::<ArrayObject>(array)?
+            .announce(unsafe { pointer::elements(steps, count, "steps") }?);
+        Ok(())
+    })
+}
+
 /// Gives up the array's device memory now, or when its leases end. The handle stays, and must still
 /// be destroyed. An array from `gpugc_array_from_host` that was never written is uploaded again at
 /// its next use; any other gives `GPUGC_ERROR_FREED`. Calling it twice is harmless.

@@ -76,6 +76,13 @@ pub struct gpugc_stats {
     /// The ordinary host memory that it holds for spills and transfers, where it could not
     /// page-lock more.
     pub pageable_host_bytes: usize,
+    /// The part of `loaded_bytes` that was loaded before a lease asked for it.
+    pub prefetched_bytes: usize,
+    /// Copied to the host for eviction, or ahead of it, in total.
+    pub written_back_bytes: usize,
+    /// While arrays keep being evicted and coming back, a budget that would stop that. Otherwise
+    /// zero.
+    pub working_set_bytes: usize,
 }
 
 // SAFETY: as for `gpugc_info`.
@@ -188,6 +195,6 @@ fn stats_of(runtime: &Runtime) -> gpugc_stats {
         live_bytes nursery_bytes free_bytes reserved_bytes peak_reserved_bytes budget_bytes
         page_bytes spilled_bytes pinned_host_bytes moved_bytes evicted_bytes loaded_bytes
         allocations nursery_hits driver_allocations host_waits young_collections full_collections
-        cleanup_errors pageable_host_bytes
+        cleanup_errors pageable_host_bytes prefetched_bytes written_back_bytes working_set_bytes
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use gpugc::{Backend, Builder, Runtime};
+use gpugc::{Backend, Builder, Eviction, Runtime};
 
 use crate::pointer::{Growing, Versioned};
 use crate::status::{Failure, GPUGC_ERROR_UNSUPPORTED, Result};
@@ -37,10 +37,17 @@ pub const GPUGC_FLAG_NO_ENVIRONMENT: u64 = 4;
 /// Every allocation calls the hooks, to expose an embedder's mistakes. Very slow.
 pub const GPUGC_FLAG_STRESS: u64 = 8;
 
+/// Evicts the least recently used arrays, rather than those predicted to be needed last.
+pub const GPUGC_FLAG_EVICT_LRU: u64 = 16;
+/// `log_file` also gets the arrays of each lease, and the time that its work takes.
+pub const GPUGC_FLAG_LOG_USES: u64 = 32;
+
 const ALL_FLAGS: u64 = GPUGC_FLAG_NO_EVICTION
     | GPUGC_FLAG_NO_VIRTUAL_MEMORY
     | GPUGC_FLAG_NO_ENVIRONMENT
-    | GPUGC_FLAG_STRESS;
+    | GPUGC_FLAG_STRESS
+    | GPUGC_FLAG_EVICT_LRU
+    | GPUGC_FLAG_LOG_USES;
 
 /// A runtime's settings. Zero is each field's default, so give 1 where you mean none.
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +106,11 @@ pub(crate) unsafe fn builder(settings: *const gpugc_settings) -> Result<Builder>
         .evict(flags & GPUGC_FLAG_NO_EVICTION == 0)
         .virtual_memory(flags & GPUGC_FLAG_NO_VIRTUAL_MEMORY == 0)
         .environment(flags & GPUGC_FLAG_NO_ENVIRONMENT == 0)
-        .stress(flags & GPUGC_FLAG_STRESS != 0);
+        .stress(flags & GPUGC_FLAG_STRESS != 0)
+        .log_uses(flags & GPUGC_FLAG_LOG_USES != 0);
+    if flags & GPUGC_FLAG_EVICT_LRU != 0 {
+        builder = builder.eviction(Eviction::Lru);
+    }
     type Setter<T> = fn(Builder, T) -> Builder;
     let sizes: [(usize, Setter<usize>); 5] = [
         (settings.budget, Builder::budget),

@@ -70,6 +70,6 @@ pub(crate) fn stats(py: Python<'_>) -> Result<Vec<(&'static str, u64)>> {
         live_bytes nursery_bytes free_bytes reserved_bytes peak_reserved_bytes budget_bytes
         page_bytes spilled_bytes pinned_host_bytes moved_bytes evicted_bytes loaded_bytes
         allocations nursery_hits driver_allocations host_waits young_collections full_collections
-        cleanup_errors pageable_host_bytes
+        cleanup_errors pageable_host_bytes prefetched_bytes written_back_bytes working_set_bytes
     })
 }

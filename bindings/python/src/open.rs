@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpugc::{Backend, Builder};
+use gpugc::{Backend, Builder, Eviction};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -68,11 +68,13 @@ pub(crate) fn configure(
     spill_limit: Option<Size>,
     page_size: Option<Size>,
     log_file: Option<PathBuf>,
+    eviction: Option<&str>,
 ) -> PyResult<()> {
     fn set<T>(builder: Builder, value: Option<T>, setter: fn(Builder, T) -> Builder) -> Builder {
         value.into_iter().fold(builder, setter)
     }
     let backend = backend.map(str::parse::<Backend>).transpose().map_err(Error::from)?;
+    let eviction = eviction.map(str::parse::<Eviction>).transpose().map_err(Error::from)?;
     let device = device.map(usize::try_from).transpose();
     let device = device.map_err(|_| PyValueError::new_err("a device's number is not negative"))?;
     let bytes = |size: Option<Size>| size.map(|size| size.0);
@@ -84,6 +86,7 @@ pub(crate) fn configure(
         }
         let builder = set(settings.builder(), bytes(budget), Builder::budget);
         let builder = set(builder, evict, Builder::evict);
+        let builder = set(builder, eviction, Builder::eviction);
         let builder = set(builder, bytes(headroom), Builder::headroom);
         let builder = set(builder, bytes(spill_limit), Builder::spill_limit);
         let builder = set(builder, bytes(page_size), Builder::page_size);

@@ -40,6 +40,19 @@ pytest.raises(gpugc.Error, gpugc.configure, budget="1GiB").match("already in use
     assert ",allocate failure," in (tmp_path / "log.csv").read_text()
 
 
+@pytest.mark.parametrize("eviction, loads", [("lru", "== 100"), ("predictive", "< 60")])
+def test_the_eviction_policy_is_a_setting(eviction: str, loads: str) -> None:
+    run_python(f"""
+import gpugc, numpy, pytest
+pytest.raises(ValueError, gpugc.configure, eviction="mru").match("neither predictive nor lru")
+gpugc.configure(backend="host", budget="8MiB", eviction="{eviction}")
+for array in [gpugc.Array(numpy.ones(1 << 20, "u1")) for _ in range(10)] * 10:
+    array.__dlpack__()
+assert gpugc.stats()["loaded_bytes"] >> 20 {loads}
+assert gpugc.stats()["working_set_bytes"] >= 10 << 20 and "Thrashing" in gpugc.report()
+""")
+
+
 @isolated(GPUGC_BACKEND="sim", GPUGC_BUDGET="1GB")
 def test_the_environment_overrides_settings_but_not_set_budget() -> None:
     gpugc.configure(backend="host", budget="8MiB")

@@ -255,3 +255,36 @@ fn recorded_programs_run_in_half_their_peak() {
         }
     }
 }
+
+fn loaded_by(name: &str, flags: &str) -> (f64, Run) {
+    let run = replay_path(recorded(&format!("uses/{name}")), flags);
+    (run.number("loaded_bytes") as f64 / run.number("least_loaded_bytes") as f64, run)
+}
+
+#[test]
+fn loops_and_training_load_little_more_than_the_least() {
+    for name in ["conjugate-gradient", "llama-decode", "gpt-train", "resnet-train"] {
+        let (excess, run) = loaded_by(name, "--budget 0.5x");
+        assert!(excess <= 1.25, "{name} loads {excess} times the least");
+        assert!(run.number("prefetched_bytes") > run.number("loaded_bytes") / 2, "{name}");
+        assert!(run.number("moved_bytes") < run.number("loaded_bytes"), "{name}");
+    }
+}
+
+#[test]
+fn a_loop_slightly_over_its_budget_loads_a_fraction_of_what_lru_does() {
+    for name in ["conjugate-gradient", "llama-decode"] {
+        let [predictive, lru] =
+            ["", "--eviction lru"].map(|flag| loaded_by(name, &format!("--budget 0.9x {flag}")).0);
+        assert!(predictive <= lru / 4.0, "{name}: {predictive} and {lru} times the least");
+    }
+}
+
+#[test]
+fn announcing_brings_irregular_programs_near_the_least() {
+    for name in ["model-server", "tiled-cholesky"] {
+        let [silent, announced] =
+            ["", "--announce"].map(|flag| loaded_by(name, &format!("--budget 0.5x {flag}")).0);
+        assert!(announced <= 1.3 && silent > 2.0, "{name}: {announced} and {silent}");
+    }
+}

@@ -1,6 +1,7 @@
 //! Each method of [`Device`] as its driver calls.
 
 use std::ptr;
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
 
@@ -155,6 +156,22 @@ unsafe impl Device for CudaDevice {
         let mut event = ptr::null_mut();
         driver!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
         Ok(RawEvent(event.expose_provenance()))
+    }
+
+    fn create_timed_event(&self) -> Result<RawEvent> {
+        let mut event = ptr::null_mut();
+        driver!(cuEventCreate(&mut event, 0))?;
+        Ok(RawEvent(event.expose_provenance()))
+    }
+
+    fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Option<Duration>> {
+        let (Some(call), mut millis) = (super::load::event_elapsed_time(), 0.0) else {
+            return Ok(None);
+        };
+        // SAFETY: the pointer is to a live local, and the events have not been destroyed.
+        let mut status = || unsafe { call(&mut millis, handle(start.0), handle(end.0)) };
+        beside_captures(|| check("cuEventElapsedTime", status()))?;
+        Ok(Duration::try_from_secs_f32(millis / 1e3).ok())
     }
 
     fn destroy_event(&self, event: RawEvent) -> Result<()> {

@@ -31,9 +31,18 @@ const DRIVER_DIRECTORIES: [&str; 6] = [
 /// Every driver call that the back end makes is in this version.
 const OLDEST_DRIVER: i32 = 12_000;
 
+static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
+
+type EventElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+
+/// cudarc, when built for CUDA 13, has only a later version of this call, which older drivers lack.
+pub(super) fn event_elapsed_time() -> Option<EventElapsedTime> {
+    // SAFETY: this is the documented signature, and the library is never closed.
+    unsafe { LIBRARY.get()?.as_ref().ok()?.get("cuEventElapsedTime").ok().map(|symbol| *symbol) }
+}
+
 /// The number of devices, after loading and initialising the driver.
 pub(crate) fn device_count() -> Result<usize> {
-    static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
     if let Err(cause) = LIBRARY.get_or_init(open_library) {
         return Err(Error::Unavailable(cause.as_str().into()));
     }

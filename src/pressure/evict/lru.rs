@@ -7,10 +7,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use super::EvictionPolicy;
-use crate::memory::ArrayHeader;
+use super::policy::{EvictionPolicy, Shortage};
+use crate::memory::{ArrayHeader, DeviceState};
 use crate::space::ArrayIndex;
-use crate::table::Table;
 
 /// Arrays with the recency that they had when they were added, the oldest first.
 #[derive(Default)]
@@ -27,12 +26,13 @@ impl EvictionPolicy for Lru {
 
     fn take_victim(
         &mut self,
-        table: &Table<ArrayHeader>,
+        memory: &DeviceState,
+        _: Shortage,
         last_pass: bool,
     ) -> Option<Arc<ArrayHeader>> {
         loop {
             let Reverse((recency, owner)) = self.0.pop()?;
-            match table.get(owner) {
+            match memory.table.get(owner) {
                 Some(header) if header.recency() == recency || last_pass => return Some(header),
                 Some(header) => self.add(&header),
                 None => {}

@@ -5,34 +5,25 @@
 //! given blocks since. It starts afresh once as many have been added as it began with. Before any
 //! request gives up, there is one last pass over all resident arrays.
 
+mod ahead;
+mod candidates;
+mod history;
 mod lru;
+mod policy;
+mod predictive;
+mod prefetch_queue;
+mod schedule;
 
 use std::mem;
-use std::sync::Arc;
 
-pub(crate) use self::lru::Lru;
+pub use self::policy::Eviction;
+pub(crate) use self::policy::EvictionPolicy;
+use self::policy::Shortage;
 use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::memory::{ArrayHeader, DeviceState, Pool, Residency};
+use crate::memory::{ArrayState, Detour, DeviceState, Pool, Residency};
 use crate::space::ArrayIndex;
-use crate::table::Table;
 use crate::tuning::{EVICTION_SURPLUS_SHARE, MOST_PASSED_OVER};
-
-/// Chooses which array to evict next. It is called under the pool's lock.
-pub(crate) trait EvictionPolicy: Send {
-    /// Makes an array a candidate. It may be one already.
-    fn add(&mut self, header: &ArrayHeader);
-
-    fn clear(&mut self);
-
-    /// Removes the best candidate, which the caller checks is still resident and idle. In the
-    /// `last_pass` it must run out of candidates, however other threads use them meanwhile.
-    fn take_victim(
-        &mut self,
-        table: &Table<ArrayHeader>,
-        last_pass: bool,
-    ) -> Option<Arc<ArrayHeader>>;
-}
 
 /// Returns how many it added.
 fn add_candidates(
@@ -46,7 +37,11 @@ fn add_candidates(
 
 /// One request's progress through the victims.
 #[derive(Default)]
-pub(crate) struct Eviction {
+pub(crate) struct Search {
+    /// The program ran short, rather than asked for memory to be given back.
+    for_shortage: bool,
+    /// The length of the block that is wanted, or zero.
+    block: usize,
     rounds: u32,
     begun: bool,
     last_pass: bool,
@@ -54,22 +49,22 @@ pub(crate) struct Eviction {
     /// Arrays for which there was no room to spill.
     passed_over: Vec<ArrayIndex>,
     /// The bytes of the spills that the request will bring back, and so can release. Victims may
-    /// take that much beyond the spill limit, since otherwise a full host and a full device could
+    /// overdraw the spill limit by that much, since otherwise a full host and a full device could
     /// not swap.
     returning: usize,
-    /// No victims fit in that allowance, so one may cross its end.
+    /// No victim fits in that overdraft, so one may begin in it and end beyond it.
     may_cross_limit: bool,
 }
 
-impl Eviction {
-    pub(crate) fn new(returning: usize) -> Self {
-        Self { returning, ..Self::default() }
+impl Search {
+    pub(crate) fn for_shortage(returning: usize) -> Self {
+        Self { for_shortage: true, returning, ..Self::default() }
     }
 
     fn overdraft(&self, victim_len: usize) -> usize {
         let crosses = self.returning > 0
             && (self.may_cross_limit || self.passed_over.len() > MOST_PASSED_OVER);
-        // Even then, a spill may begin only below the end of the allowance.
+        // This admits a victim only while at least one byte of `returning` is unused.
         if crosses { self.returning + victim_len - 1 } else { self.returning }
     }
 
@@ -84,21 +79,22 @@ impl Ladder {
     pub(crate) fn evict(
         &self,
         pool: &mut Pool,
-        eviction: &mut Eviction,
+        search: &mut Search,
         (len, available): (usize, usize),
         report: &mut OutOfMemory,
     ) -> Result<bool> {
         let surplus = len.min(pool.pages.limits.budget / EVICTION_SURPLUS_SHARE).max(1);
-        let surplus = surplus.saturating_mul(2usize.saturating_pow(eviction.rounds));
+        let surplus = surplus.saturating_mul(2usize.saturating_pow(search.rounds));
         let wanted = len.saturating_sub(available).saturating_add(surplus);
-        eviction.rounds += 1;
+        (search.block, search.rounds) = (len, search.rounds + 1);
         let mut evicted = 0;
         while evicted < wanted
-            && let Some((block_len, free_span)) = self.evict_one(pool, eviction, report)?
+            && let Some((block_len, free_span)) =
+                self.evict_one(pool, search, len.saturating_sub(available + evicted), report)?
         {
             evicted += block_len;
             // The surplus is not worth a search through arrays that have no room to spill.
-            if free_span >= len || available + evicted >= len && !eviction.passed_over.is_empty() {
+            if free_span >= len || available + evicted >= len && !search.passed_over.is_empty() {
                 break;
             }
         }
@@ -107,42 +103,53 @@ impl Ladder {
         Ok(evicted > 0)
     }
 
-    /// Returns the block's length, and that of the free span that it joined.
+    /// Evicts an array, when `short` more bytes are wanted. Returns the block's length, and that of
+    /// the free span that it joined.
     pub(crate) fn evict_one(
         &self,
         pool: &mut Pool,
-        eviction: &mut Eviction,
+        search: &mut Search,
+        short: usize,
         report: &mut OutOfMemory,
     ) -> Result<Option<(usize, usize)>> {
         let memory = &*self.memory;
         let mut victims = self.victims.lock();
         let victims = &mut **victims;
-        if !mem::replace(&mut eviction.begun, true) {
+        let shortage =
+            Shortage { len: short, block: search.block, capacity: pool.pages.reserved() };
+        if !mem::replace(&mut search.begun, true) {
+            if let Some(learner) = victims.as_learner().filter(|_| search.for_shortage) {
+                self.catch_up(learner);
+                memory.detours().set(Detour::Learning, true);
+            }
             match pool.newly_resident.take() {
                 Some(newly_resident) => _ = add_candidates(victims, memory, newly_resident),
                 None => victims.clear(),
             }
         }
         loop {
-            let Some(header) = victims.take_victim(&memory.table, eviction.last_pass) else {
-                if self.refill(pool, victims, eviction) {
+            let Some(header) = victims.take_victim(memory, shortage, search.last_pass) else {
+                if self.refill(pool, victims, search) {
                     continue;
                 }
                 return Ok(None);
             };
             let owner = header.index;
             // Only the last resort is worth waiting for another thread's upload.
-            let mut state = if eviction.last_pass { header.lock_settled() } else { header.lock() };
+            let mut state = if search.last_pass { header.lock_settled() } else { header.lock() };
             if matches!(state.residency, Residency::InTransit) {
                 pool.newly_resident.add(owner);
             }
             if header.handles() == 0 || state.block().is_none() {
                 continue;
             }
-            let overdraft = eviction.overdraft(state.capacity);
+            let overdraft = search.overdraft(state.capacity);
             match state.evict(overdraft, memory) {
                 Ok(Some(fenced)) => {
                     let len = fenced.block.len;
+                    if search.for_shortage {
+                        self.note_eviction(victims, owner, &mut state, pool);
+                    }
                     return Ok(Some((len, pool.pages.space.release(fenced, &memory.order))));
                 }
                 // A pinned array stops being a candidate, since it could be in the way at every
@@ -156,11 +163,25 @@ impl Ladder {
                 // This one is a candidate again when the policy starts afresh.
                 Err(error @ (Error::OutOfHostMemory { .. } | Error::Capture(_))) => {
                     report.eviction_stopped.get_or_insert_with(|| error.to_string());
-                    eviction.passed_over.push(owner);
+                    search.passed_over.push(owner);
                 }
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Records that a shortage has evicted an array.
+    fn note_eviction(
+        &self,
+        victims: &mut dyn EvictionPolicy,
+        index: ArrayIndex,
+        state: &mut ArrayState,
+        pool: &Pool,
+    ) {
+        victims.note_eviction(index);
+        let interval =
+            self.memory.reloads.lock().note_eviction(state.capacity, pool.pages.reserved());
+        state.extras.get_or_insert_default().evicted_in = Some(interval);
     }
 
     /// Finds more victims once the policy has none. Returns false when there is nothing left to
@@ -169,29 +190,29 @@ impl Ladder {
         &self,
         pool: &mut Pool,
         victims: &mut dyn EvictionPolicy,
-        eviction: &mut Eviction,
+        search: &mut Search,
     ) -> bool {
         let memory = &*self.memory;
-        if !mem::replace(&mut eviction.last_pass, true) {
+        if !mem::replace(&mut search.last_pass, true) {
             let resident = pool.pages.space.occupants().map(|occupant| occupant.owner);
             let count = add_candidates(victims, memory, resident);
             pool.newly_resident.restart(count);
             return true;
         }
-        if eviction.passed_over.is_empty() {
+        if search.passed_over.is_empty() {
             return false;
         }
-        if !mem::replace(&mut eviction.dropped_clean_copies, true) {
+        if !mem::replace(&mut search.dropped_clean_copies, true) {
             // The clean arrays that are still resident are borrowed and cannot be evicted, so their
             // spills are of no use. Releasing those makes room for the arrays that were passed
             // over.
             for occupant in pool.pages.space.occupants() {
                 memory.with_header(&occupant, |_, state| state.residency.drop_clean_spill(memory));
             }
-        } else if eviction.returning == 0 || mem::replace(&mut eviction.may_cross_limit, true) {
+        } else if search.returning == 0 || mem::replace(&mut search.may_cross_limit, true) {
             return false;
         }
-        add_candidates(victims, memory, eviction.passed_over.drain(..));
+        add_candidates(victims, memory, search.passed_over.drain(..));
         true
     }
 }

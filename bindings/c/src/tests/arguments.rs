@@ -219,3 +219,32 @@ fn a_panic_becomes_a_status() {
     assert_eq!(status::call(|| panic!("number {number}")), GPUGC_ERROR_INTERNAL);
     assert_error_says("number 7");
 }
+
+#[test]
+fn the_policy_is_a_flag_and_follows_announcements() {
+    let loaded = |flags, announce: bool| {
+        let plain = settings(GPUGC_BACKEND_HOST, 8 * MIB);
+        let device = Device::with(gpugc_settings { flags: plain.flags | flags, ..plain });
+        let arrays = [(); 10].map(|()| zeros(device.stream, MIB).unwrap());
+        for (first, &array) in (0..).zip(&arrays).filter(|_| announce) {
+            let steps = [0, 1, 2, 3, 4, 5].map(|pass| first + 10 * pass);
+            ok(unsafe { gpugc_array_announce(array, steps.len(), steps.as_ptr()) });
+        }
+        for array in arrays.repeat(6) {
+            let (mut address, mut lease) = (std::ptr::null_mut(), 0);
+            ok(unsafe {
+                gpugc_acquire_all(device.stream, 1, &array, &GPUGC_READ, &mut address, &mut lease)
+            });
+            ok(gpugc_release(lease));
+        }
+        let null = unsafe { gpugc_array_announce(arrays[0], 1, std::ptr::null()) };
+        assert_eq!(null, GPUGC_ERROR_INVALID_ARGUMENT);
+        let stats = device.stats();
+        assert!(stats.working_set_bytes >= 10 * MIB, "{stats:?}");
+        arrays.into_iter().for_each(|array| ok(gpugc_array_destroy(array)));
+        stats.loaded_bytes / MIB
+    };
+    assert_eq!(loaded(GPUGC_FLAG_EVICT_LRU, true), 60);
+    let (learned, announced) = (loaded(0, false), loaded(0, true));
+    assert!(announced < learned && learned < 40, "{announced} and {learned}");
+}

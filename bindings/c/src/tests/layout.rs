@@ -20,12 +20,12 @@ fn structs_keep_their_layout() {
         size 0 backend 8 device 12 flags 16 budget 24 spill_limit 32 headroom 40 nursery_limit 48
         page_size 56 patience_ms 64 idle_trim_ms 72 log_file 80);
     assert_layout!(gpugc_info, 784: size 0 backend 8 device 12 device_name 16 fallback_reason 272);
-    assert_layout!(gpugc_stats, 168:
+    assert_layout!(gpugc_stats, 192:
         size 0 live_bytes 8 nursery_bytes 16 free_bytes 24 reserved_bytes 32 peak_reserved_bytes 40
         budget_bytes 48 page_bytes 56 spilled_bytes 64 pinned_host_bytes 72 moved_bytes 80
         evicted_bytes 88 loaded_bytes 96 allocations 104 nursery_hits 112 driver_allocations 120
         host_waits 128 young_collections 136 full_collections 144 cleanup_errors 152
-        pageable_host_bytes 160);
+        pageable_host_bytes 160 prefetched_bytes 168 written_back_bytes 176 working_set_bytes 184);
 }
 
 #[test]

@@ -22,6 +22,9 @@ class Stats(TypedDict):
     moved_bytes: int
     evicted_bytes: int
     loaded_bytes: int
+    prefetched_bytes: int
+    written_back_bytes: int
+    working_set_bytes: int
     allocations: int
     nursery_hits: int
     driver_allocations: int
@@ -46,6 +49,7 @@ def configure(
     backend: str | None = None,
     device: int | None = None,
     evict: bool | None = None,
+    eviction: str | None = None,
     headroom: int | str | None = None,
     spill_limit: int | str | None = None,
     page_size: int | str | None = None,
@@ -53,9 +57,12 @@ def configure(
 ) -> None:
     """Changes settings before the runtime's first use. A size is bytes, or a text such as "2GiB".
 
-    GPUGC_BUDGET, GPUGC_BACKEND and GPUGC_LOG_FILE in the environment override the arguments.
+    `eviction` is "predictive" or "lru". GPUGC_BUDGET, GPUGC_BACKEND, GPUGC_EVICTION and
+    GPUGC_LOG_FILE in the environment override the arguments.
     """
-    _native.configure(budget, backend, device, evict, headroom, spill_limit, page_size, log_file)
+    _native.configure(
+        budget, backend, device, evict, headroom, spill_limit, page_size, log_file, eviction
+    )
 
 
 def set_budget(budget: int | str) -> None:

@@ -1,0 +1,372 @@
+//! The policy that evicts the array whose next use is predicted to be furthest away.
+//!
+//! Each use gives its array a forecast, from `history` or from an announcement in `schedule`. With
+//! no evidence that is the time of the use itself, which makes this LRU. Resident arrays wait in
+//! `candidates`, and evicted ones in a queue by the time of their next use, from which they are
+//! prefetched.
+//!
+//! The history also says which arrays were evicted at this point of the program's last pass. Those
+//! are written back at once, and only they may be evicted for a prefetch. So copying early causes
+//! hardly any load that would not have happened.
+//!
+//! The policy is not told when an array dies. It finds out when it next looks at the array's slot.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{iter, mem};
+
+use hashlink::LinkedHashSet;
+use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
+
+use super::candidates::{Candidate, Candidates, Cost};
+use super::history::{Forecast, History, Predictor};
+use super::policy::{EvictionPolicy, Learner, Prefetch, Shortage};
+use super::prefetch_queue::PrefetchQueue;
+use super::schedule::Schedule;
+use crate::memory::{ArrayHeader, DeviceState, Uses};
+use crate::space::ArrayIndex;
+use crate::tuning::{LONGEST_FORECAST, QUIET_LAUNCHES, RECENT_SHARE};
+
+pub(crate) struct Predictive {
+    /// The time, in launches.
+    now: u64,
+    last_shortage: u64,
+    /// By array index.
+    slots: Vec<Slot>,
+    predictor: Predictor,
+    schedule: Schedule,
+    candidates: Candidates,
+    /// The arrays of the latest launch, which become candidates at the next.
+    in_use: Vec<ArrayIndex>,
+    /// The arrays used just before that, the earliest first. Whatever took the block of one would
+    /// have to wait for its kernel, so they become candidates only as later arrays displace them.
+    recent: LinkedHashSet<ArrayIndex, FxBuildHasher>,
+    recent_bytes: usize,
+    /// Arrays that were added with no forecast, each with its recency.
+    unranked: Vec<(u64, ArrayIndex)>,
+    lacks_arrays: bool,
+    write_backs: VecDeque<ArrayIndex>,
+    prefetches: PrefetchQueue,
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    generation: u64,
+    len: usize,
+    is_dirty: bool,
+    history: History,
+    forecast: Forecast,
+    place: Place,
+}
+
+/// Which of the policy's collections has the array.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Place {
+    #[default]
+    Nowhere,
+    InUse,
+    Recent,
+    Unranked,
+    Candidates,
+    Prefetches,
+}
+
+impl Slot {
+    fn candidate(&self, index: ArrayIndex) -> Candidate {
+        let cost = if self.forecast.will_be_evicted {
+            Cost::Planned
+        } else if self.is_dirty {
+            Cost::Dirty
+        } else {
+            Cost::Clean
+        };
+        Candidate { index, len: self.len, time: self.forecast.time, cost }
+    }
+}
+
+impl Default for Predictive {
+    fn default() -> Self {
+        // Forecasts may lie before the start.
+        let now = 2 * LONGEST_FORECAST;
+        let (slots, predictor, schedule, candidates, in_use, unranked, write_backs, prefetches) =
+            Default::default();
+        Self {
+            now,
+            last_shortage: now,
+            slots,
+            predictor,
+            schedule,
+            candidates,
+            in_use,
+            recent: LinkedHashSet::default(),
+            recent_bytes: 0,
+            unranked,
+            lacks_arrays: true,
+            write_backs,
+            prefetches,
+        }
+    }
+}
+
+impl Predictive {
+    /// The array's slot, which is emptied first if it was a dead array's.
+    fn slot(&mut self, index: ArrayIndex, generation: u64, len: usize) -> &mut Slot {
+        if index as usize >= self.slots.len() {
+            self.slots.resize(index as usize + 1, Slot::default());
+        }
+        let slot = &self.slots[index as usize];
+        if (slot.generation, slot.len) != (generation, len) {
+            self.move_to(Place::Nowhere, index);
+            self.slots[index as usize] = Slot { generation, len, ..Slot::default() };
+        }
+        &mut self.slots[index as usize]
+    }
+
+    /// An array's forecast and cost may change only while it is in neither of the ordered
+    /// collections. The two lists keep stale entries, which the place tells apart.
+    fn move_to(&mut self, place: Place, index: ArrayIndex) {
+        let slot = &mut self.slots[index as usize];
+        match mem::replace(&mut slot.place, place) {
+            Place::Candidates => self.candidates.remove(slot.candidate(index)),
+            Place::Prefetches => self.prefetches.remove(slot.forecast.time, index),
+            Place::Recent => {
+                self.recent.remove(&index);
+                self.recent_bytes -= slot.len;
+            }
+            _ => {}
+        }
+        match place {
+            Place::Recent => {
+                self.recent.insert(index);
+                self.recent_bytes += slot.len;
+            }
+            Place::Candidates => self.candidates.insert(slot.candidate(index)),
+            Place::Prefetches => self.prefetches.insert(slot.forecast.time, index, slot.len),
+            Place::InUse => self.in_use.push(index),
+            Place::Nowhere | Place::Unranked => {}
+        }
+    }
+
+    fn release_in_use(&mut self) {
+        for position in 0..self.in_use.len() {
+            let index = self.in_use[position];
+            let slot = &self.slots[index as usize];
+            if slot.place == Place::InUse {
+                let is_planned = slot.forecast.will_be_evicted;
+                self.write_backs.extend((slot.is_dirty && is_planned).then_some(index));
+                // An array with a steady history will have a plan by the next pass, so it need not wait.
+                let is_steady = slot.forecast.may_prefetch && !self.schedule.has_begun();
+                self.move_to(
+                    if is_planned || is_steady { Place::Candidates } else { Place::Recent },
+                    index,
+                );
+            }
+        }
+        self.in_use.clear();
+        while self.recent_bytes > self.prefetches.capacity / RECENT_SHARE {
+            self.release_recent();
+        }
+    }
+
+    fn release_recent(&mut self) {
+        if let Some(&earliest) = self.recent.front() {
+            self.move_to(Place::Candidates, earliest);
+        }
+    }
+
+    /// Gives the unranked arrays times in the order of their recency, as if each had had a launch
+    /// of its own.
+    fn rank(&mut self, memory: &DeviceState) {
+        let mut unranked = mem::take(&mut self.unranked);
+        unranked.sort_unstable_by_key(|&entry| Reverse(entry));
+        for (age, (_, index)) in (0..).zip(unranked) {
+            let slot = &mut self.slots[index as usize];
+            if slot.place == Place::Unranked {
+                slot.forecast = Forecast { time: self.now - age, ..Forecast::default() };
+                self.move_to(Place::Candidates, index);
+                self.read_announcement(index, memory);
+            }
+        }
+    }
+
+    /// Corrects an array's forecast by what it has announced.
+    fn read_announcement(&mut self, index: ArrayIndex, memory: &DeviceState) {
+        let Some(header) = memory.table.get(index) else { return };
+        let state = header.lock();
+        let Some(announcement) = state.announcement() else { return };
+        let was = self.slot(index, state.generation, state.capacity).place;
+        let stays = matches!(was, Place::InUse | Place::Recent);
+        if !stays {
+            self.move_to(Place::Nowhere, index);
+        }
+        let slot = &mut self.slots[index as usize];
+        if slot.forecast.time == 0 {
+            slot.forecast.time = self.now;
+        }
+        self.schedule.correct(&mut slot.forecast, announcement, self.now);
+        match state.block() {
+            _ if stays => {}
+            Some(_) => self.move_to(Place::Candidates, index),
+            None if slot.forecast.may_prefetch => self.move_to(Place::Prefetches, index),
+            None => {}
+        }
+    }
+
+    /// Takes a candidate out. `None` if it is no longer the array that the slot describes, or if it
+    /// has announced a use that makes it less distant.
+    fn take(&mut self, candidate: Candidate, memory: &DeviceState) -> Option<Arc<ArrayHeader>> {
+        let index = candidate.index;
+        let generation = self.slots[index as usize].generation;
+        if candidate.time < self.now && self.schedule.has_begun() {
+            self.read_announcement(index, memory);
+            let Slot { place, forecast, .. } = self.slots[index as usize];
+            if place == Place::Candidates
+                && forecast.time.abs_diff(self.now) < self.now - candidate.time
+            {
+                return None;
+            }
+        }
+        self.move_to(Place::Nowhere, index);
+        let header = memory.table.get(index)?;
+        if header.lock().generation != generation {
+            self.add(&header);
+            return None;
+        }
+        Some(header)
+    }
+}
+
+impl EvictionPolicy for Predictive {
+    fn add(&mut self, header: &ArrayHeader) {
+        self.lacks_arrays = false;
+        let state = header.lock();
+        if header.handles() > 0 && state.block().is_some() {
+            let slot = self.slot(header.index, state.generation, state.capacity);
+            if matches!(slot.place, Place::Nowhere | Place::Prefetches) {
+                slot.is_dirty = state.is_dirty();
+                self.move_to(Place::Unranked, header.index);
+                self.unranked.push((header.recency(), header.index));
+            }
+        }
+    }
+
+    fn clear(&mut self) {
+        self.lacks_arrays = true;
+    }
+
+    fn take_victim(
+        &mut self,
+        memory: &DeviceState,
+        shortage: Shortage,
+        last_pass: bool,
+    ) -> Option<Arc<ArrayHeader>> {
+        (self.last_shortage, self.prefetches.capacity) = (self.now, shortage.capacity);
+        if self.lacks_arrays {
+            return None;
+        }
+        loop {
+            self.rank(memory);
+            match self.candidates.best(shortage, self.now) {
+                Some(best) => {
+                    if let Some(header) = self.take(best, memory) {
+                        return Some(header);
+                    }
+                }
+                None if !self.recent.is_empty() => self.release_recent(),
+                None if last_pass && !self.in_use.is_empty() => self.release_in_use(),
+                None => return None,
+            }
+        }
+    }
+
+    fn note_eviction(&mut self, index: ArrayIndex) {
+        let slot = &mut self.slots[index as usize];
+        (slot.history.was_evicted, slot.is_dirty) = (true, false);
+        if slot.forecast.may_prefetch && slot.forecast.time > self.now {
+            self.move_to(Place::Prefetches, index);
+        }
+    }
+
+    fn as_learner(&mut self) -> Option<&mut dyn Learner> {
+        Some(self)
+    }
+}
+
+impl Learner for Predictive {
+    fn note_launch(&mut self, uses: &Uses, memory: &DeviceState) -> bool {
+        if self.now - self.last_shortage > QUIET_LAUNCHES + 4 * self.slots.len() as u64 {
+            *self = Self::default();
+            return false;
+        }
+        self.write_backs.clear();
+        self.release_in_use();
+        self.now += 1;
+        let (now, had_begun) = (self.now, self.schedule.has_begun());
+        let idle_times: SmallVec<[u64; 8]> = uses
+            .iter()
+            .map(|used| self.slot(used.index, used.generation, used.len).history.idle_time(now))
+            .collect();
+        self.predictor.begin_launch(idle_times.into_iter());
+        self.schedule.note_launch(uses, now);
+        self.prefetches
+            .note_launch(uses.iter().map(|used| used.len).fold(0, usize::saturating_add), now);
+        for (place, used) in uses.iter().enumerate() {
+            self.move_to(Place::InUse, used.index);
+            let slot = &mut self.slots[used.index as usize];
+            if slot.history.is_used_at(now) {
+                slot.is_dirty |= used.leaves_dirty;
+                continue;
+            }
+            slot.is_dirty = used.leaves_dirty;
+            slot.forecast = self.predictor.note_use(&mut slot.history, place, used, now);
+            used.announcement
+                .iter()
+                .for_each(|it| self.schedule.correct(&mut slot.forecast, it, now));
+        }
+        let announced = mem::take(&mut *memory.announced.lock());
+        announced.into_iter().for_each(|index| self.read_announcement(index, memory));
+        // Until now, announced steps could not be turned into times.
+        if self.schedule.has_begun() && !had_begun {
+            (0..self.slots.len())
+                .for_each(|index| self.read_announcement(index as ArrayIndex, memory));
+        }
+        true
+    }
+
+    fn take_write_back(&mut self) -> Option<ArrayIndex> {
+        let is_idle = |&index: &ArrayIndex| self.slots[index as usize].place == Place::Candidates;
+        iter::from_fn(|| self.write_backs.pop_front()).find(is_idle)
+    }
+
+    fn next_prefetch(&mut self) -> Option<(ArrayIndex, usize)> {
+        while let Some(index) = self.prefetches.overdue(self.now) {
+            self.move_to(Place::Nowhere, index);
+        }
+        self.prefetches.next(self.now)
+    }
+
+    fn take_victim_for_prefetch(&mut self, memory: &DeviceState) -> Option<Arc<ArrayHeader>> {
+        let (due, _) = self.prefetches.first().filter(|_| self.prefetches.may_evict())?;
+        loop {
+            let late_enough = |it: &Candidate| it.time > due + due.saturating_sub(self.now);
+            let candidate = self.candidates.last_planned().filter(late_enough)?;
+            if let Some(header) = self.take(candidate, memory) {
+                return Some(header);
+            }
+        }
+    }
+
+    fn end_prefetch(&mut self, outcome: Prefetch) {
+        let Some((_, index)) = self.prefetches.first() else { return };
+        match outcome {
+            Prefetch::Started => {
+                self.prefetches.note_start();
+                self.move_to(Place::Candidates, index);
+            }
+            Prefetch::Unneeded => self.move_to(Place::Nowhere, index),
+            Prefetch::NoRoom => self.prefetches.pause(self.now),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Programs over their budget load little, load it early, and are told what would fit.
+
+use gpugc::sim::{Call, Simulator};
+use gpugc::{Array, Backend, Builder, Eviction, Runtime, Stream};
+
+use crate::support::{GIB, KIB, MIB, Rig, assert_words, mib, pattern, step};
+
+cases! { a_loop_is_written_back_and_prefetched_early_and_keeps_its_contents }
+
+fn unbacked(settings: impl FnOnce(Builder) -> Builder) -> (Simulator, Runtime, Stream) {
+    let simulator = Simulator::builder().backed(false).memory(80 * GIB).build().unwrap();
+    let builder = Runtime::builder().environment(false).simulator(&simulator).budget(GIB);
+    let rt = settings(builder).build().unwrap();
+    (simulator, rt.clone(), rt.stream().unwrap())
+}
+
+fn many(rt: &Runtime, count: usize, bytes: usize, stream: &Stream) -> Vec<Array<u8>> {
+    (0..count).map(|_| rt.zeros(bytes, stream).unwrap()).collect()
+}
+
+/// Reads the arrays in turn, and returns the bytes loaded in each pass.
+fn sweep<'a>(
+    rt: &Runtime,
+    arrays: impl IntoIterator<Item = &'a Array<u8>> + Copy,
+    passes: usize,
+    stream: &Stream,
+) -> usize {
+    let before = rt.stats().loaded_bytes;
+    (0..passes).flat_map(|_| arrays).for_each(|array| drop(array.read(stream).unwrap()));
+    (rt.stats().loaded_bytes - before) / passes
+}
+
+fn a_loop_is_written_back_and_prefetched_early_and_keeps_its_contents(backend: Backend) {
+    let rig = Rig::with_budget(backend, 32 * MIB).slow(100);
+    let stream = rig.stream();
+    let arrays = Vec::from_iter((0..40).map(|seed| rig.filled(mib(1), seed, &stream).unwrap()));
+    let pass =
+        || arrays.iter().for_each(|it| rig.step(&mut it.write(&stream).unwrap(), &stream).unwrap());
+    (0..4).for_each(|_| pass());
+    let before = rig.rt.stats();
+    (0..4).for_each(|_| pass());
+    let after = rig.rt.stats();
+    let loaded = after.loaded_bytes - before.loaded_bytes;
+    assert!(loaded <= 4 * 14 * MIB, "{after:?}");
+    assert!(after.prefetched_bytes - before.prefetched_bytes >= loaded / 2, "{after:?}");
+    assert!(after.written_back_bytes > after.evicted_bytes, "{after:?}");
+    assert_eq!(after.host_waits, before.host_waits);
+    for (seed, array) in (0..).zip(&arrays) {
+        let mut expected = pattern(mib(1), seed);
+        (0..8).for_each(|_| step(&mut expected));
+        assert_words(&array.to_vec(&stream).unwrap(), &expected);
+    }
+}
+
+#[test]
+fn a_loop_slightly_over_the_budget_reloads_little() {
+    let loaded = [Eviction::Predictive, Eviction::Lru].map(|eviction| {
+        let (_, rt, stream) = unbacked(|builder| builder.eviction(eviction));
+        let layers = many(&rt, 66, 16 * MIB, &stream);
+        sweep(&rt, &layers, 5, &stream);
+        sweep(&rt, &layers, 10, &stream)
+    });
+    assert!(loaded[0] <= GIB / 8 && loaded[1] == 66 * 16 * MIB, "{loaded:?}");
+}
+
+#[test]
+fn a_small_shortfall_does_not_evict_a_huge_array() {
+    let (_, rt, stream) = unbacked(|builder| builder);
+    let (table, columns) = (many(&rt, 1, 768 * MIB, &stream), many(&rt, 128, 2 * MIB, &stream));
+    for _ in 0..10 {
+        many(&rt, 1, 2 * MIB, &stream);
+        drop(table[0].write(&stream).unwrap());
+        sweep(&rt, &columns, 1, &stream);
+    }
+    assert!((1..=10 * 64 * MIB).contains(&rt.stats().evicted_bytes), "{:?}", rt.stats());
+}
+
+#[test]
+fn a_true_announcement_saves_loads_and_a_false_one_costs_only_loads() {
+    const USES: usize = 2000;
+    let order = |seed: u32| {
+        let next = |x: &u32| Some(x.wrapping_mul(1_664_525).wrapping_add(1_013_904_223));
+        std::iter::successors(Some(seed), next).map(|x| (x >> 16) as usize % 80).take(USES)
+    };
+    let [silent, told, misled] = [None, Some(1), Some(2)].map(|announced| {
+        let (simulator, rt, stream) = unbacked(|builder| builder);
+        let arrays = many(&rt, 80, 16 * MIB, &stream);
+        for (seed, (position, array)) in
+            announced.into_iter().cycle().zip(arrays.iter().enumerate())
+        {
+            array.announce((0..).zip(order(seed)).filter(|it| it.1 == position).map(|it| it.0));
+        }
+        let uses = Vec::from_iter(order(1).map(|position| arrays[position].clone()));
+        let loaded = sweep(&rt, &uses, 1, &stream);
+        drop((uses, arrays));
+        assert_eq!((rt.stats().live_bytes, rt.stats().spilled_bytes), (0, 0));
+        assert_eq!(simulator.violation(), None);
+        loaded
+    });
+    assert!(told < silent / 2 && misled < 2 * USES * 16 * MIB, "{silent}, {told} and {misled}");
+}
+
+#[test]
+fn thrashing_is_reported_with_its_arrays_and_a_budget_that_stops_it() {
+    for eviction in [Eviction::Predictive, Eviction::Lru] {
+        let (_, rt, stream) = unbacked(|builder| builder.eviction(eviction));
+        let layers = many(&rt, 96, 16 * MIB, &stream);
+        layers.iter().for_each(|layer| layer.set_label("layer"));
+        assert!(!rt.stats().thrashing, "nothing has come back yet");
+        sweep(&rt, &layers, 8, &stream);
+        let (stats, report) = (rt.stats(), rt.report());
+        assert!(
+            stats.thrashing && (1536..1700).contains(&(stats.working_set_bytes / MIB)),
+            "{stats:?}"
+        );
+        assert!(report.most_reloaded[0].reloads >= 6, "{report}");
+        let text = report.to_string();
+        assert!(text.contains("Thrashing") && text.contains("\"layer\""), "{text}");
+        rt.set_budget(stats.working_set_bytes).unwrap();
+        sweep(&rt, &layers, 1, &stream);
+        assert_eq!((sweep(&rt, &layers, 3, &stream), rt.stats().thrashing), (0, false));
+    }
+}
+
+#[test]
+fn what_the_program_sends_away_stays_away() {
+    let (_, rt, stream) = unbacked(|builder| builder);
+    let layers = many(&rt, 80, 16 * MIB, &stream);
+    sweep(&rt, &layers, 6, &stream);
+    assert!(rt.stats().prefetched_bytes > 0);
+    rt.release_all().unwrap();
+    let small = many(&rt, 1, KIB, &stream);
+    assert_eq!((sweep(&rt, &small, 200, &stream), rt.stats().live_bytes), (0, KIB));
+}
+
+#[test]
+fn guards_stop_calling_the_driver_once_memory_has_long_been_enough() {
+    let (simulator, rt, stream) = unbacked(|builder| builder);
+    let small = many(&rt, 1, KIB, &stream);
+    let records = |passes| {
+        let before = simulator.calls(Call::Record);
+        sweep(&rt, &small, passes, &stream);
+        simulator.calls(Call::Record) - before
+    };
+    assert_eq!(records(100), 0);
+    many(&rt, 70, 16 * MIB, &stream);
+    assert!(records(70_000) > 0);
+    assert_eq!(records(100), 0);
+}
+
+#[test]
+fn a_few_blocks_move_out_of_the_way_where_a_slide_would_move_many() {
+    let (_, rt, stream) = unbacked(|builder| builder);
+    let mut arrays = many(&rt, 65, 16 * MIB, &stream);
+    assert!(!arrays.remove(0).is_resident());
+    // A slide would move the seven arrays between two of these gaps.
+    [24, 16, 8].into_iter().for_each(|position| drop(arrays.remove(position)));
+    let before = rt.stats();
+    many(&rt, 1, 32 * MIB, &stream);
+    let after = rt.stats();
+    assert_eq!(
+        (after.moved_bytes - before.moved_bytes, after.evicted_bytes),
+        (16 * MIB, before.evicted_bytes)
+    );
+}
