@@ -297,6 +297,30 @@ pub(crate) const MOST_BATCHED_COPIES: usize = 200;
 /// that one travels while the next is filled.
 pub(crate) const COPY_CHUNK: usize = 8 << 20;
 
+/// Starting and ending a thread takes about as long as copying a quarter of this, so a copy gets one
+/// thread for each this many bytes.
+pub(crate) const BYTES_PER_THREAD: usize = 2 << 20;
+
+/// With this many threads, a copy is limited by the host's memory or the link.
+pub(crate) const LARGEST_TEAM: usize = 12;
+
+/// Threads share a chunk in parts of this size, so that they finish at nearly the same time.
+pub(crate) const COPY_PART: usize = 128 << 10;
+
+/// A helper polls this long for the next chunk before it sleeps. That spans the driver calls between
+/// two chunks, and waking it would take much of a chunk's time.
+pub(crate) const HELPER_POLLING: Duration = Duration::from_micros(200);
+
+/// A new `Vec` of this size is a mapping of its own in glibc, whose pages are all still to be
+/// faulted in, so it is worth asking for huge ones.
+pub(crate) const SMALLEST_PREFAULTED: usize = 32 << 20;
+
+/// While spills grow, one part in this many of their growth is page-locked ahead of need.
+pub(crate) const AHEAD_SHARE: usize = 2;
+
+/// But no more than this, since it may never be used.
+pub(crate) const MOST_BYTES_AHEAD: usize = 1 << 30;
+
 /// Page-locking is slow, so a host pool starts with this much and doubles.
 pub(crate) const SMALLEST_HOST_SLAB: usize = 1 << 20;
 

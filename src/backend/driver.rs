@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::fork::Process;
 use super::{Device, DeviceInfo, Previous};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 /// Makes each call with the context current, keeps the first fault, and counts errors in cleanup.
 pub(crate) struct Driver {
-    device: ManuallyDrop<Box<dyn Device>>,
+    device: ManuallyDrop<Arc<dyn Device>>,
     info: DeviceInfo,
     process: Process,
     fault: OnceLock<Error>,
@@ -37,6 +37,16 @@ impl Counter {
 
 impl Driver {
     pub(crate) fn new(device: Box<dyn Device>) -> Self {
+        Self::around(device.into())
+    }
+
+    /// The same device for a thread that must not keep the runtime alive. The counters and the
+    /// memory of a fault are not shared.
+    pub(super) fn for_another_thread(&self) -> Self {
+        Self::around(Arc::clone(&self.device))
+    }
+
+    fn around(device: Arc<dyn Device>) -> Self {
         Self {
             info: device.info().clone(),
             device: ManuallyDrop::new(device),

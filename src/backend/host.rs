@@ -30,6 +30,7 @@ impl HostDevice {
             addressable: true,
             immediate: true,
             backed: true,
+            repeatable: false,
         };
         Self { info, memory, held: AtomicUsize::new(0) }
     }

@@ -5,15 +5,18 @@
 
 pub(crate) mod cuda;
 mod driver;
+mod exit;
 mod fork;
 pub(crate) mod host;
 pub(crate) mod os;
+mod page_locker;
 pub(crate) mod sim;
+pub(crate) mod team;
 
 use std::any::Any;
 use std::time::Duration;
 
-pub(crate) use self::{driver::Driver, fork::Process};
+pub(crate) use self::{driver::Driver, fork::Process, page_locker::PageLocker};
 
 use crate::error::Result;
 use crate::tuning::INTEGRATED_QUARTERS;
@@ -76,6 +79,8 @@ pub(crate) struct DeviceInfo {
     pub(crate) immediate: bool,
     /// Copies carry bytes. If not, page-locked memory is never touched and costs the host nothing.
     pub(crate) backed: bool,
+    /// The same program must make the same calls in the same order, so no background thread calls.
+    pub(crate) repeatable: bool,
 }
 
 /// A device. Calls that obtain memory return `None` or `false` when there is none to be had.

@@ -11,8 +11,7 @@ use crate::error::{Error, Result};
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
-#[cfg(target_os = "linux")]
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) fn pointer(address: Address) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address)
@@ -76,17 +75,60 @@ fn ancestors(group: &ProcessCGroup, mount: &MountInfo) -> Option<Vec<PathBuf>> {
 
 /// Addresses that fault when touched, until they are first committed.
 pub(crate) fn reserve(len: usize) -> Option<Address> {
-    map_anywhere(len, libc::PROT_NONE)
+    map_anywhere(len, libc::PROT_NONE, ANONYMOUS)
 }
 
 /// Zeroed memory that costs nothing until it is touched.
 pub(crate) fn allocate(len: usize) -> Option<Address> {
-    map_anywhere(len, READ_WRITE)
+    map_anywhere(len, READ_WRITE, ANONYMOUS)
 }
 
-fn map_anywhere(len: usize, protection: i32) -> Option<Address> {
+/// Zeroed memory for a driver to page-lock, which starts at a huge page.
+///
+/// A forked child does not inherit it. Otherwise a fork would copy all of it, or on older kernels
+/// leave the device with the child's pages.
+#[cfg(target_os = "linux")]
+pub(super) fn allocate_for_device(len: usize) -> Option<Address> {
+    let len = len.checked_next_multiple_of(page_size())?;
+    let padded = len.checked_add(HUGE_PAGE)?;
+    // All of it will be touched, so the kernel is to refuse a size that it could never back.
+    let base = map_anywhere(padded, READ_WRITE, ANONYMOUS & !libc::MAP_NORESERVE)?;
+    let start = base.next_multiple_of(HUGE_PAGE);
+    // SAFETY: every range lies in the new mapping, which nothing refers to. Padding that cannot be
+    // unmapped costs only addresses.
+    unsafe {
+        if libc::madvise(pointer(base).cast(), padded, libc::MADV_DONTFORK) != 0 {
+            libc::munmap(pointer(base).cast(), padded);
+            return None;
+        }
+        for padding in [base..start, start + len..base + padded] {
+            if !padding.is_empty() {
+                libc::munmap(pointer(padding.start).cast(), padding.len());
+            }
+        }
+    }
+    Some(start)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn allocate_for_device(_: usize) -> Option<Address> {
+    None
+}
+
+/// Asks for huge pages, which fault in several times faster, wherever one fits in the slice.
+pub(super) fn prefer_huge_pages(_bytes: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    {
+        let skipped = _bytes.as_ptr().align_offset(HUGE_PAGE).min(_bytes.len());
+        let (start, len) = (_bytes[skipped..].as_mut_ptr(), _bytes.len() - skipped);
+        // SAFETY: the range lies in the slice. This is only advice, and changes no contents.
+        unsafe { libc::madvise(start.cast(), len - len % HUGE_PAGE, libc::MADV_HUGEPAGE) };
+    }
+}
+
+fn map_anywhere(len: usize, protection: i32, flags: i32) -> Option<Address> {
     // SAFETY: a new anonymous mapping at an address of the kernel's choice disturbs nothing.
-    let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, ANONYMOUS, -1, 0) };
+    let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
     (start != libc::MAP_FAILED).then(|| start.expose_provenance())
 }
 
@@ -129,7 +171,7 @@ pub(crate) unsafe fn decommit(address: Address, len: usize) -> Result<()> {
 
 /// # Safety
 ///
-/// The range is a whole result of [`reserve`] or [`allocate`], and nothing refers to it.
+/// The range is a whole mapping that was made here, and nothing refers to it.
 pub(crate) unsafe fn release(address: Address, len: usize) -> Result<()> {
     // SAFETY: the caller owns the range and is done with it.
     check("munmap", unsafe { libc::munmap(pointer(address).cast(), len) } == 0)

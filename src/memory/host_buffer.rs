@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use bytemuck::Pod;
 
 use super::DeviceState;
-use crate::backend::{Address, Direction, Transfer, os};
+use crate::backend::team::Team;
+use crate::backend::{Address, DeviceInfo, Direction, Transfer, os};
 use crate::error::Result;
 use crate::order::{Stamp, StreamId};
 use crate::space::{ALIGNMENT, Fenced};
@@ -82,32 +83,31 @@ pub(crate) fn upload_slice(
     stream: StreamId,
     mut queued: impl FnMut(),
 ) -> Result<()> {
-    let driver = memory.driver();
-    for (chunk, to) in bytes.chunks(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
-        let len = chunk.len();
-        if driver.info().immediate {
-            let copy = Transfer {
-                direction: Direction::Up,
-                to,
-                from: chunk.as_ptr().expose_provenance(),
-                len,
-            };
-            // SAFETY: the caller vouches for the target, and the copy is over when the call
-            // returns.
-            driver.call(|device| unsafe { device.copy(copy, memory.order.raw_stream(stream)) })?;
-        } else {
-            let mut buffer = HostBuffer::new(memory, len)?;
-            let mut elements = buffer.elements(len, true)?;
-            // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
-            // vouches for the target.
-            unsafe {
-                if driver.info().backed {
-                    elements.as_mut().copy_from_slice(chunk);
+    let (driver, raw) = (memory.driver(), memory.order.raw_stream(stream));
+    let DeviceInfo { immediate, backed, .. } = *driver.info();
+    Team::with(if backed && !immediate { bytes.len() } else { 0 }, |team| {
+        for (chunk, to) in bytes.chunks(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
+            let len = chunk.len();
+            if immediate {
+                let from = chunk.as_ptr().expose_provenance();
+                let copy = Transfer { direction: Direction::Up, to, from, len };
+                // SAFETY: the caller vouches for the target, and the copy is over when the call
+                // returns.
+                driver.call(|device| unsafe { device.copy(copy, raw) })?;
+            } else {
+                let mut buffer = HostBuffer::new(memory, len)?;
+                let mut elements = buffer.elements(len, true)?;
+                // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
+                // vouches for the target.
+                unsafe {
+                    if backed {
+                        team.copy(elements.as_mut(), chunk);
+                    }
+                    buffer.transfer(Direction::Up, to, len, stream)?;
                 }
-                buffer.transfer(Direction::Up, to, len, stream)?;
             }
+            queued();
         }
-        queued();
-    }
-    Ok(())
+        Ok(())
+    })
 }

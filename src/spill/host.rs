@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{ForEachSpill, SpillTier};
-use crate::backend::{Address, Direction, Transfer, os};
+use crate::backend::{Address, Direction, Transfer, os, team};
 use crate::error::{Error, Result};
 use crate::order::{Order, StreamId};
 use crate::space::{Block, Fenced, HostPool, HostUsage};
@@ -104,7 +104,8 @@ impl SpillTier for HostTier {
         let address = piece.address + offset;
         order.driver.call(|device| device.host_access(address, to.len(), false))?;
         // SAFETY: the range lies in the piece, which has been written and which nothing is writing.
-        to.copy_from_slice(unsafe { std::slice::from_raw_parts(os::pointer(address), to.len()) });
+        let from = unsafe { std::slice::from_raw_parts(os::pointer(address), to.len()) };
+        team::copy(to, from);
         Ok(())
     }
 

@@ -72,6 +72,8 @@ pub(crate) enum Rank {
     Events,
     /// The admission queue. A turn is renewed under the pool's lock, but waited for under none.
     Admission,
+    /// What is left of a copy that several threads share.
+    TeamTask,
 }
 
 #[cfg(debug_assertions)]

@@ -2,18 +2,20 @@
 //!
 //! The driver never sees the caller's memory: it goes through page-locked buffers, a chunk at a
 //! time. So a slice is free again when the call returns, and an upload waits for the stream only
-//! once many chunks are on their way.
+//! once many chunks are on their way. For a large slice, a team of threads fills or
+//! empties each buffer, while the calling thread alone talks to the driver.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 
 use crate::array::{Array, same_len};
+use crate::backend::team::{self, Team};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, Backing, DeviceState, HostBuffer, Residency, upload_slice};
 use crate::stream::{Access, RawGuard, Stream};
-use crate::tuning::COPY_CHUNK;
+use crate::tuning::{COPY_CHUNK, SMALLEST_PREFAULTED};
 
 impl<T: Pod> Array<T> {
     /// Replaces the elements with a slice of the same length, in stream order.
@@ -59,6 +61,9 @@ impl<T: Pod> Array<T> {
             cause: "the host's allocator refused them",
         };
         let mut elements = bytemuck::try_zeroed_vec(self.len).map_err(refused)?;
+        if self.bytes().len() >= SMALLEST_PREFAULTED && self.handle.memory.driver().is_usable() {
+            team::fault_in(bytemuck::cast_slice_mut(&mut elements));
+        }
         self.copy_to(&mut elements, stream)?;
         Ok(elements)
     }
@@ -118,21 +123,24 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the guard keeps the source valid, and the copy is over when the call returns.
         return memory.driver().call(|device| unsafe { device.copy(copy, raw.stream_state.raw()) });
     }
-    let read_out = |(buffer, chunk): (HostBuffer<&DeviceState>, &mut [u8])| {
-        // SAFETY: the buffer is this function's alone, and as long as the chunk.
-        chunk.copy_from_slice(unsafe { buffer.elements(chunk.len(), false)?.as_ref() });
-        Ok(())
-    };
-    let mut on_its_way = None;
-    for (chunk, from) in bytes.chunks_mut(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
-        let mut buffer = HostBuffer::new(memory, chunk.len())?;
-        // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
-        unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream) }?;
-        on_its_way.replace((buffer, chunk)).map_or(Ok(()), read_out)?;
-    }
-    // Other threads may use the array, or its memory, while this one waits.
-    drop(raw);
-    on_its_way.map_or(Ok(()), read_out)
+    Team::with(bytes.len(), |team| {
+        let mut read_out = |(buffer, chunk): (HostBuffer<&DeviceState>, &mut [u8])| {
+            // SAFETY: the buffer is this function's alone, and as long as the chunk.
+            let from = unsafe { buffer.elements(chunk.len(), false)?.as_ref() };
+            team.copy(chunk, from);
+            Ok(())
+        };
+        let mut on_its_way = None;
+        for (chunk, from) in bytes.chunks_mut(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
+            let mut buffer = HostBuffer::new(memory, chunk.len())?;
+            // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
+            unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream) }?;
+            on_its_way.replace((buffer, chunk)).map_or(Ok(()), &mut read_out)?;
+        }
+        // Other threads may use the array, or its memory, while this one waits.
+        drop(raw);
+        on_its_way.map_or(Ok(()), read_out)
+    })
 }
 
 /// Reads an array that is off the device, where it is. Returns false if it is not.
@@ -144,7 +152,7 @@ fn read_backing(header: &ArrayHeader, range: Range<usize>, to: &mut [u8]) -> Res
             freed if freed.is_freed() => return Err(Error::Freed),
             _ if to.is_empty() => return Ok(true),
             Residency::Elsewhere(Backing::Original(data)) => {
-                to.copy_from_slice(&(**data).as_ref()[range]);
+                team::copy(to, &(**data).as_ref()[range]);
                 return Ok(true);
             }
             Residency::Elsewhere(Backing::Spill(spill)) => spill,

@@ -11,11 +11,11 @@ use tempfile::TempDir;
 
 use crate::process::{again, role, succeed};
 
-const DRIVER: &[&str] = &[];
+pub(crate) const DRIVER: &[&str] = &[];
 const STUB: &[&str] = &["-DSTUB"];
 
 /// A folder that has the mock library under each of `names`.
-fn mock(flags: &[&str], names: &[&str]) -> TempDir {
+pub(crate) fn mock(flags: &[&str], names: &[&str]) -> TempDir {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (source, library) = (folder.path().join("mock.c"), folder.path().join("mock"));
     fs::write(&source, include_str!("../support/mock_driver.c")).unwrap();
@@ -28,7 +28,7 @@ fn mock(flags: &[&str], names: &[&str]) -> TempDir {
 }
 
 /// Runs this test again, with the folders as its library path.
-fn child(role: &str, folders: &[&TempDir]) -> Command {
+pub(crate) fn child(role: &str, folders: &[&TempDir]) -> Command {
     let mut command = again(role);
     let path = env::join_paths(folders.iter().map(|folder| folder.path())).unwrap();
     command.env("LD_LIBRARY_PATH", path);

@@ -121,14 +121,12 @@ unsafe impl Device for CudaDevice {
     }
 
     fn allocate_page_locked(&self, len: usize) -> Result<Option<Address>> {
-        // Not write-combined, as cudarc's is: downloads are read by the host.
-        let mut at = ptr::null_mut();
-        let made = beside_captures(|| driver!(cuMemHostAlloc(&mut at, len, 0) unless NO_MEMORY))?;
-        Ok(made.then(|| at.expose_provenance()))
+        beside_captures(|| self.page_locked.allocate(len))
     }
 
-    unsafe fn free_page_locked(&self, address: Address, _: usize) -> Result<()> {
-        beside_captures(|| driver!(cuMemFreeHost(handle(address))))
+    unsafe fn free_page_locked(&self, address: Address, len: usize) -> Result<()> {
+        // SAFETY: the caller gives back a whole buffer that it has finished with.
+        beside_captures(|| unsafe { self.page_locked.free(address, len) })
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -60,3 +60,52 @@ impl Gather {
         Ok(())
     }
 }
+
+#[cfg(all(test, not(gpugc_loom)))]
+mod tests {
+    use std::slice;
+
+    use super::*;
+    use crate::backend::cuda::CudaDevice;
+    use crate::backend::{Device, Direction, os};
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn scattered_copies_go_up_and_come_back() -> Result<()> {
+        let device = CudaDevice::open(0)?;
+        device.enter()?;
+        assert!(device.kernels.gather.is_some());
+        let (stream, event) = (device.create_stream()?, device.create_event()?);
+        // The smallest buffers are the driver's, and the others are registered.
+        for (count, slot) in [(2, 1024), (200, 1024), (201, 1024), (777, 8192), (3, 5 << 20)] {
+            let len = count * slot;
+            let slab = device.allocate(len)?.unwrap();
+            let [source, target] =
+                [(); 2].map(|()| device.allocate_page_locked(len).unwrap().unwrap());
+            let len_of = |index| slot - index % 4 * ROW;
+            let list = |direction, host: usize| {
+                Vec::from_iter((0..count).map(|index| {
+                    let reversed = slab + (count - 1 - index) * slot;
+                    Transfer::with_host(direction, host + index * slot, reversed, len_of(index))
+                }))
+            };
+            let byte = |at| (at % 251) as u8 + 1;
+            // SAFETY: the ranges lie in the buffers, which the host touches only while they are idle.
+            unsafe {
+                (0..len).for_each(|at| os::pointer(source + at).write(byte(at)));
+                os::pointer(target).write_bytes(0, len);
+                device.copy_many(&list(Direction::Up, source), stream)?;
+                device.copy_many(&list(Direction::Down, target), stream)?;
+                device.record(event, stream).and_then(|()| device.synchronize(event))?;
+                for (at, &found) in
+                    slice::from_raw_parts(os::pointer(target), len).iter().enumerate()
+                {
+                    assert_eq!(found, if at % slot < len_of(at / slot) { byte(at) } else { 0 });
+                }
+                device.free(slab, len)?;
+                device.free_page_locked(source, len).and(device.free_page_locked(target, len))?;
+            }
+        }
+        device.destroy_event(event)
+    }
+}

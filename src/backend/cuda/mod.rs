@@ -4,6 +4,7 @@ mod calls;
 mod gather;
 mod kernel;
 mod load;
+mod page_lock;
 mod slide;
 mod status;
 
@@ -16,7 +17,7 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use self::{gather::Gather, slide::Slide, status::check};
+use self::{gather::Gather, page_lock::PageLocked, slide::Slide, status::check};
 pub(crate) use self::{load::device_count, status::error};
 use super::{DeviceInfo, Previous, RawStream};
 use crate::error::{Error, Result};
@@ -28,6 +29,7 @@ pub(crate) struct CudaDevice {
     context: ManuallyDrop<Arc<CudaContext>>,
     info: DeviceInfo,
     kernels: ManuallyDrop<Kernels>,
+    page_locked: PageLocked,
     /// The streams made here. A caller may keep one alive after the runtime has let go of it.
     streams: Mutex<FxHashMap<RawStream, Arc<CudaStream>>>,
 }
@@ -66,12 +68,14 @@ impl CudaDevice {
 
     pub(crate) fn adopt(context: Arc<CudaContext>) -> Result<Self> {
         device_count()?;
+        let page_locked =
+            PageLocked::new(has(&context, Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?);
         let previous = make_current(&context)?;
         let loaded = describe(&context).and_then(|info| Ok((info, Kernels::load(&context)?)));
         restore(previous);
         let (info, kernels) = loaded?;
         let (context, kernels) = (ManuallyDrop::new(context), ManuallyDrop::new(kernels));
-        Ok(Self { context, info, kernels, streams: Mutex::default() })
+        Ok(Self { context, info, kernels, page_locked, streams: Mutex::default() })
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -141,6 +145,7 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
         addressable: false,
         immediate: false,
         backed: true,
+        repeatable: false,
     };
     Ok(if integrated { info.into_integrated(super::os::memory_limit()) } else { info })
 }

@@ -42,6 +42,7 @@ impl Simulator {
             addressable: settings.backed,
             immediate: false,
             backed: settings.backed,
+            repeatable: true,
         };
         let info = if settings.integrated { info.into_integrated(usize::MAX) } else { info };
         Ok(SimDevice { simulator: self.clone(), ordinal, context, info })

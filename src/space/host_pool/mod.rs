@@ -1,4 +1,4 @@
-//! Host memory for transfers and spills, pooled because page-locking a GiB takes half a second.
+//! Host memory for transfers and spills, pooled because page-locking a GiB takes 50 to 500 ms.
 //!
 //! The pool holds *slabs*. A slab is page-locked if the driver and the pool's limit allow, and
 //! otherwise pageable, which works the same but is slower.
@@ -8,15 +8,18 @@
 //! directions would take turns instead of overlapping. The lock is never held while the host waits,
 //! so a drop can always return a block.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+mod ahead;
+mod evacuation;
+
+use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
+use self::ahead::Ahead;
 use super::{ALIGNMENT, Fenced, Kind, Space, SpanId, Zone};
-use crate::backend::{Address, Device};
+use crate::backend::{Address, Device, PageLocker};
 use crate::error::{Error, Result};
 use crate::order::{Order, Poller};
 use crate::sync::{Mutex, Rank};
@@ -29,6 +32,7 @@ pub(crate) struct HostPool {
     /// Slabs beyond this many bytes are pageable, and are added only when nothing else is free.
     limit: usize,
     ledger: Mutex<Ledger>,
+    page_locker: PageLocker,
 }
 
 #[derive(Default)]
@@ -41,9 +45,14 @@ struct Ledger {
     pageable: FxHashSet<Address>,
     pageable_bytes: usize,
     takes: u64,
+    ahead: Ahead,
 }
 
 impl Ledger {
+    fn used(&self) -> usize {
+        self.space.used_bytes - self.returned_bytes
+    }
+
     fn take(&mut self, len: usize) -> Option<Fenced> {
         // A small block would keep a huge slab from being given back.
         let largest_slab = len.saturating_mul(4).max(LARGEST_HOST_SLAB);
@@ -120,13 +129,17 @@ impl std::ops::Add for HostUsage {
 
 impl HostPool {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit: limit - limit % ALIGNMENT, ledger: Mutex::with_default(Rank::HostPool) }
+        Self {
+            limit: limit - limit % ALIGNMENT,
+            ledger: Mutex::with_default(Rank::HostPool),
+            page_locker: PageLocker::new(LARGEST_HOST_SLAB),
+        }
     }
 
     pub(crate) fn usage(&self) -> HostUsage {
         let ledger = self.ledger.lock();
         HostUsage {
-            used: ledger.space.used_bytes - ledger.returned_bytes,
+            used: ledger.used(),
             page_locked: ledger.reserved - ledger.pageable_bytes,
             pageable: ledger.pageable_bytes,
             takes: ledger.takes,
@@ -185,6 +198,7 @@ impl HostPool {
                 Ok(piece) => {
                     left -= piece.block.len;
                     pieces.push(piece);
+                    self.order_ahead(order);
                 }
                 Err(error) => {
                     pieces.into_iter().for_each(|piece| self.give(piece));
@@ -207,7 +221,16 @@ impl HostPool {
             if let Some(taken) = ledger.take(len) {
                 return Ok(taken);
             }
+            if self.collect_ahead(&mut ledger, order) {
+                continue;
+            }
             let room = self.limit.saturating_sub(ledger.reserved);
+            // While there is room, page-locking a slab here beside that thread is faster.
+            if ledger.ahead.ordered > 0 && (room < len || refused) {
+                drop(ledger);
+                self.page_locker.wait();
+                continue;
+            }
             if room == 0 || refused {
                 match ledger.take_oldest(len, 0, order).or_else(|| ledger.take_longest(len)) {
                     Some(taken) => return Ok(taken),
@@ -238,6 +261,7 @@ impl HostPool {
         match slab {
             Ok(Some((base, pageable))) => {
                 ledger.space.add_region(base, size, Kind::Free, Zone::Main);
+                ledger.ahead.paused = pageable;
                 if pageable {
                     ledger.pageable.insert(base);
                     ledger.pageable_bytes += size;
@@ -250,6 +274,7 @@ impl HostPool {
 
     /// Gives back every slab that holds no block, waiting for its transfers.
     pub(crate) fn trim(&self, order: &Order) -> Result<()> {
+        self.cancel_ahead(order);
         let mut ledger = self.ledger.lock();
         while ledger.release(0, order) {}
         drop(ledger);
@@ -292,80 +317,20 @@ impl HostPool {
         outcome
     }
 
-    /// Chooses the slabs whose blocks would all fit in the fuller ones, and takes their free spans
-    /// so that nothing new is put there. Giving those spans back ends the evacuation.
-    pub(crate) fn begin_evacuation(&self, order: &Order) -> Evacuation {
-        let mut ledger = self.ledger.lock();
-        while ledger.release(0, order) {}
-        let mut free_spans = BTreeMap::<Address, (usize, Vec<SpanId>)>::new();
-        for (span, range) in ledger.space.free_spans() {
-            let (free, spans) = free_spans.entry(ledger.slab(span).start).or_default();
-            *free += range.len();
-            spans.push(span);
-        }
-        let slab_len = |base: &Address| ledger.space.regions[base].len;
-        let mut slabs: Vec<_> = free_spans
-            .into_iter()
-            .map(|(base, (free, spans))| (base..base + slab_len(&base), free, spans))
-            .collect();
-        slabs.sort_by_key(|(slab, free, _)| Reverse(*free as u128 * 1024 / slab.len() as u128));
-        let (mut evacuation, mut room) = (Evacuation::default(), ledger.space.free_bytes);
-        for (slab, _, spans) in slabs {
-            // The other slabs lose this one's free bytes, and must take in its used ones.
-            let Some(left) = room.checked_sub(slab.len()) else { continue };
-            room = left;
-            evacuation.slabs.insert(slab.start, slab.end);
-            for span in spans {
-                let len = ledger.space.span(span).len;
-                evacuation.held.push(ledger.space.take(span, len, 0));
-            }
-        }
-        evacuation
-    }
-
-    /// Free blocks that add up to `len`, without growing. `None` if others have taken the room.
-    pub(crate) fn take_free_pieces(&self, len: usize) -> Option<Vec<Fenced>> {
-        let mut ledger = self.ledger.lock();
-        let (mut pieces, mut left) = (Vec::new(), len);
-        while left > 0 && ledger.space.free_bytes >= left {
-            let piece = ledger.take(left).or_else(|| ledger.take_longest(left))?;
-            left -= piece.block.len;
-            pieces.push(piece);
-        }
-        (left == 0).then_some(pieces)
-    }
-
     /// Gives back everything.
     ///
     /// # Safety
     ///
     /// No transfer is running, and no block is used again.
     pub(crate) unsafe fn release_all(&self, order: &Order) {
+        self.page_locker.stop();
+        self.cancel_ahead(order);
         let Ledger { space, pageable, .. } = mem::take(&mut *self.ledger.lock());
         for (&base, region) in &space.regions {
             let (slab, pageable) = (base..base + region.len, pageable.contains(&base));
             // SAFETY: the region is a whole slab, and the caller has finished with it.
             order.driver.release(|device| unsafe { free_slab(device, slab, pageable) });
         }
-    }
-}
-
-/// Slabs that are being emptied.
-#[derive(Default)]
-pub(crate) struct Evacuation {
-    /// The start and end of each.
-    slabs: BTreeMap<Address, Address>,
-    /// The blocks that keep anything new from being put in them.
-    pub(crate) held: Vec<Fenced>,
-}
-
-impl Evacuation {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.slabs.is_empty()
-    }
-
-    pub(crate) fn contains(&self, address: Address) -> bool {
-        self.slabs.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
     }
 }
 
