@@ -39,6 +39,10 @@ impl DeviceState {
     /// moves the other spills together.
     pub(crate) fn reclaim_host(&self) -> Result<()> {
         if self.spills.host_usage().used > 0 {
+            // Packing holds each array's lock, so it passes over what is still being copied.
+            for stream in [self.own_streams.up, self.own_streams.down] {
+                self.order.finish(self.order.stamp(stream))?;
+            }
             self.table.iter().for_each(|header| header.lock().residency.drop_clean_spill(self));
             self.spills.pack(&self.order, |visit| {
                 self.table.iter().try_for_each(|header| match &mut header.lock().residency {

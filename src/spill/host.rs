@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{ForEachSpill, SpillTier};
 use crate::backend::{Address, Direction, Transfer, os, team};
 use crate::error::{Error, Result};
-use crate::order::{Order, StreamId};
+use crate::order::{Order, Poller, StreamId};
 use crate::space::{Block, Fenced, HostPool, HostUsage};
 use crate::tuning::LARGEST_BATCHED_COPY;
 
@@ -21,31 +21,32 @@ impl HostTier {
         Self { pool: HostPool::new(limit), limit, used: 0.into() }
     }
 
-    /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few.
+    /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few, or
+    /// if the device has not finished with them or the piece, since an array's lock is held.
     fn copy_out(&self, piece: &Fenced, order: &Order) -> Result<Option<Vec<Fenced>>> {
         let Some(targets) = self.pool.take_free_pieces(piece.block.len) else { return Ok(None) };
+        let mut poller = Poller::new(order, None);
+        let idle = targets.iter().chain([piece]).all(|fenced| poller.is_clear(&fenced.fences));
         let mut offset = 0;
-        let copied = order.finish_all(&piece.fences).and_then(|()| {
-            targets.iter().try_for_each(|Fenced { block, fences }| {
-                order.finish_all(fences)?;
-                order.driver.call(|device| device.host_access(block.address, block.len, true))?;
-                offset += block.len;
-                if !order.driver.info().backed {
-                    return Ok(());
-                }
-                // SAFETY: the target is this function's alone, the part lies in the piece, and the
-                // copies to and from both have finished.
-                unsafe {
-                    let to = std::slice::from_raw_parts_mut(os::pointer(block.address), block.len);
-                    self.read(&piece.block, offset - block.len, to, order)
-                }
-            })
-        });
-        if let Err(error) = copied {
-            targets.into_iter().for_each(|target| self.pool.give(target));
-            return Err(error);
+        let copy = |Fenced { block, .. }: &Fenced| {
+            order.driver.call(|device| device.host_access(block.address, block.len, true))?;
+            offset += block.len;
+            if !order.driver.info().backed {
+                return Ok(());
+            }
+            // SAFETY: the target is this function's alone, the part lies in the piece, and the
+            // copies to and from both have finished.
+            unsafe {
+                let to = std::slice::from_raw_parts_mut(os::pointer(block.address), block.len);
+                self.read(&piece.block, offset - block.len, to, order)
+            }
+        };
+        let copied = if idle { targets.iter().try_for_each(copy) } else { Ok(()) };
+        if idle && copied.is_ok() {
+            return Ok(Some(targets));
         }
-        Ok(Some(targets))
+        targets.into_iter().for_each(|target| self.pool.give(target));
+        copied.map(|()| None)
     }
 }
 
@@ -139,5 +140,35 @@ impl SpillTier for HostTier {
     unsafe fn release_all(&self, order: &Order) {
         // SAFETY: the caller's promise is the same.
         unsafe { self.pool.release_all(order) }
+    }
+}
+
+#[cfg(all(test, not(gpugc_loom)))]
+mod tests {
+    use super::*;
+    use crate::backend::Driver;
+    use crate::sim::{Call, Simulator};
+
+    #[test]
+    fn packing_leaves_a_busy_piece_alone_rather_than_wait() -> Result<()> {
+        let simulator = Simulator::new(1);
+        let order = &Order::new(Driver::new(Box::new(simulator.open(0)?)));
+        let (tier, stream) = (HostTier::new(usize::MAX), order.open_owned()?);
+        // The first slab ends up a quarter full, and the second half full.
+        let reserve = |quarters: usize| tier.reserve(quarters << 18, 0, order);
+        let (mut sparse, gap, _dense) = (reserve(1)?, reserve(3)?, reserve(2)?);
+        gap.into_iter().for_each(|piece| tier.release(piece));
+        let (address, len) = (sparse[0].block.address, sparse[0].block.len);
+        let on_device = order.driver.call(|device| device.allocate(len))?.unwrap();
+        simulator.pause(true);
+        // SAFETY: both ranges are new and as long as each other, and the piece is stamped below.
+        unsafe { tier.copy(Direction::Down, &sparse[0].block, on_device, stream, order) }?;
+        sparse[0].fences = order.stamp(stream).into();
+        tier.pack(order, &mut |visit| visit(&mut sparse))?;
+        assert_eq!((sparse[0].block.address, simulator.calls(Call::Synchronize)), (address, 0));
+        order.finish_all(&sparse[0].fences)?;
+        tier.pack(order, &mut |visit| visit(&mut sparse))?;
+        assert_ne!(sparse[0].block.address, address);
+        Ok(())
     }
 }

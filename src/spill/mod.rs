@@ -50,7 +50,8 @@ pub(crate) trait SpillTier: Send + Sync {
     fn host_usage(&self) -> HostUsage;
 
     /// Moves pieces together, so that [`trim`](Self::trim) can give more back. `for_each_spill`
-    /// hands its argument the pieces of each spill, while nothing else can use them.
+    /// hands its argument the pieces of each spill, while nothing else can use them. It never waits
+    /// for the device, so pieces that are being copied stay where they are.
     fn pack(&self, order: &Order, for_each_spill: &mut ForEachSpill) -> Result<()>;
 
     /// Gives unused storage back to the system.

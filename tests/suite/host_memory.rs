@@ -153,3 +153,22 @@ fn where_the_driver_page_locks_no_more_ordinary_memory_does() {
     drop((arrays, input, buffer, stream));
     rig.finish();
 }
+
+#[test]
+fn spills_are_packed_even_if_copies_were_running_when_the_collection_began() {
+    let rig = Rig::with_budget(Backend::Sim, 8 * MIB);
+    let (stream, arrays) = (rig.stream(), many(&rig, 16, mib(1)));
+    rig.rt.release_all().unwrap();
+    // The last two slabs hold 4 and 8 MiB. Each keeps one spill, and the fuller one has room.
+    let kept: Vec<_> = (0..).zip(arrays).filter(|(seed, _)| [4, 15].contains(seed)).collect();
+    rig.simulator.as_ref().unwrap().pause(true);
+    for (_, array) in &kept {
+        drop(array.read(&stream).unwrap());
+        assert!(array.evict().unwrap());
+    }
+    // The array takes the block that the uploads filled, so giving back pages waits for nothing.
+    let _resident = rig.rt.alloc::<u32>(mib(2), &stream).unwrap();
+    rig.rt.perform_gc().unwrap();
+    assert_eq!(host_bytes(&rig.rt), 4 * MIB);
+    kept.iter().for_each(|(seed, array)| rig.check(array, *seed, &stream));
+}
