@@ -155,7 +155,8 @@ impl Builder {
 
     /// The bytes of host memory that evicted arrays may take. The default is half the memory of the
     /// machine or of the process's tightest control group, and a quarter on the host back end.
-    /// Bringing an array back can exceed it by about one array, in ordinary memory.
+    /// Bringing an array back can exceed it by about one array. The memory is page-locked, that
+    /// excess too, unless the driver page-locks no more.
     pub fn spill_limit(self, bytes: usize) -> Self {
         Self { spill_limit: Some(bytes), ..self }
     }

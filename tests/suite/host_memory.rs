@@ -172,3 +172,13 @@ fn spills_are_packed_even_if_copies_were_running_when_the_collection_began() {
     assert_eq!(host_bytes(&rig.rt), 4 * MIB);
     kept.iter().for_each(|(seed, array)| rig.check(array, *seed, &stream));
 }
+
+#[test]
+fn spills_past_the_limit_are_page_locked_too() {
+    let rig = Rig::new(Backend::Sim, |builder| builder.budget(2 * MIB).spill_limit(2 * MIB));
+    let (stream, arrays) = (rig.stream(), many(&rig, 2, mib(2)));
+    drop(arrays[0].read(&stream).unwrap());
+    let stats = rig.rt.stats();
+    assert_eq!((stats.pinned_host_bytes, stats.pageable_host_bytes), (4 * MIB, 0));
+    (0..).zip(&arrays).for_each(|(seed, array)| rig.check(array, seed, &stream));
+}

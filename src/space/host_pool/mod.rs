@@ -1,7 +1,7 @@
 //! Host memory for transfers and spills, pooled because page-locking a GiB takes 50 to 500 ms.
 //!
-//! The pool holds *slabs*. A slab is page-locked if the driver and the pool's limit allow, and
-//! otherwise pageable, which works the same but is slower.
+//! The pool holds *slabs*. A slab is page-locked if the driver allows. Otherwise it is pageable,
+//! which works the same, but a copy is slower and blocks its caller, whatever locks that holds.
 //!
 //! Returned blocks wait in a queue until their transfers finish. Merging them into the free space
 //! at once would make the next user of any part wait for the newest transfer, and copies in the two
@@ -29,7 +29,8 @@ use crate::tuning::{
 };
 
 pub(crate) struct HostPool {
-    /// Slabs beyond this many bytes are pageable, and are added only when nothing else is free.
+    /// The slabs, page-locked and pageable together, exceed this many bytes only when every byte
+    /// of them is in use and more is asked for.
     limit: usize,
     ledger: Mutex<Ledger>,
     page_locker: PageLocker,
@@ -61,6 +62,8 @@ impl Ledger {
         Some(self.space.take(span, len, 0))
     }
 
+    /// Takes the start of one of the longest free spans: all of it, or `at_most` bytes if that is
+    /// less. Unlike `take`, it accepts a span in a slab of any size.
     fn take_longest(&mut self, at_most: usize) -> Option<Fenced> {
         let longest = self.space.lists[Zone::Main as usize].longest()?;
         Some(self.space.take(longest, self.space.span(longest).len.min(at_most), 0))
@@ -251,11 +254,9 @@ impl HostPool {
         ledger.reserved += size;
         drop(ledger);
         order.driver.allocations.increment();
-        let slab = order.driver.call(|device| {
-            match if size <= room { device.allocate_page_locked(size)? } else { None } {
-                Some(base) => Ok(Some((base, false))),
-                None => Ok(device.allocate_pageable(size)?.map(|base| (base, true))),
-            }
+        let slab = order.driver.call(|device| match device.allocate_page_locked(size)? {
+            Some(base) => Ok(Some((base, false))),
+            None => Ok(device.allocate_pageable(size)?.map(|base| (base, true))),
         });
         let mut ledger = self.ledger.lock();
         match slab {
