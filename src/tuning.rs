@@ -327,6 +327,10 @@ pub(crate) const SMALLEST_HOST_SLAB: usize = 1 << 20;
 /// It doubles up to this, since one live block keeps its whole slab from being given back.
 pub(crate) const LARGEST_HOST_SLAB: usize = 64 << 20;
 
+/// A larger slab serves only blocks of at least one part in this many of it, since a small block
+/// would keep it from being given back.
+pub(crate) const HOST_SLAB_SHARE: usize = 4;
+
 /// Once the host is this many bytes ahead of the device, it waits rather than page-lock more.
 pub(crate) const IN_FLIGHT_BYTES: usize = 64 << 20;
 

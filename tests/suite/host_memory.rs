@@ -13,6 +13,7 @@ cases! {
     host_arrays_in_dead_cycles_are_collected,
     the_report_names_host_memory,
     staging_buffers_of_any_sizes_keep_little_more_than_the_largest,
+    staging_buffers_of_alternating_sizes_settle,
     an_idle_runtime_gives_back_its_host_memory,
     the_spills_of_resumed_arrays_are_given_back,
     a_few_survivors_do_not_keep_all_the_spills,
@@ -77,6 +78,18 @@ fn staging_buffers_of_any_sizes_keep_little_more_than_the_largest(backend: Backe
     let _small = rig.rt.staging::<u8>(MIB).unwrap();
     rig.rt.perform_gc().unwrap();
     assert!(host_bytes(&rig.rt) <= 64 * MIB);
+}
+
+fn staging_buffers_of_alternating_sizes_settle(backend: Backend) {
+    let rig = Rig::with_budget(backend, 256 * MIB);
+    let round = || {
+        for size in [500, 100] {
+            drop(rig.rt.staging::<u8>(size * MIB).unwrap());
+        }
+        (rig.rt.stats().driver_allocations, host_bytes(&rig.rt) / MIB)
+    };
+    // A large buffer that was needed only once does not stay.
+    assert_eq!([(); 4].map(|()| round()), [(2, 100), (3, 600), (3, 600), (3, 600)]);
 }
 
 fn an_idle_runtime_gives_back_its_host_memory(backend: Backend) {
@@ -181,4 +194,30 @@ fn spills_past_the_limit_are_page_locked_too() {
     let stats = rig.rt.stats();
     assert_eq!((stats.pinned_host_bytes, stats.pageable_host_bytes), (4 * MIB, 0));
     (0..).zip(&arrays).for_each(|(seed, array)| rig.check(array, seed, &stream));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_buffer_is_refused_only_if_the_host_lacks_its_own_length() {
+    crate::process::alone(|| {
+        let rig = Rig::with_budget(Backend::Host, 4 * MIB);
+        let staging = |size| rig.rt.staging::<u8>(size * MIB);
+        let first = staging(64).unwrap();
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+        // SAFETY: the pointer is to a live local, and the process is this test's alone.
+        unsafe {
+            let most = pages * libc::sysconf(libc::_SC_PAGESIZE) as u64 + 32 * MIB as u64;
+            let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+            assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &limit), 0);
+        }
+        // The pool would rather have doubled.
+        let second = staging(1).unwrap();
+        assert_eq!(host_bytes(&rig.rt), 65 * MIB);
+        drop((first, second));
+        // It would rather have kept the first slab.
+        let _third = staging(80).unwrap();
+        assert_eq!(host_bytes(&rig.rt), 80 * MIB);
+        assert!(matches!(staging(40), Err(gpugc::Error::OutOfHostMemory { .. })));
+    });
 }

@@ -22,9 +22,9 @@ use super::{ALIGNMENT, Fenced, Kind, Space, SpanId, Zone};
 use crate::backend::{Address, Device, PageLocker};
 use crate::error::{Error, Result};
 use crate::order::{Order, Poller};
-use crate::sync::{Mutex, Rank};
+use crate::sync::{Mutex, MutexGuard, Rank};
 use crate::tuning::{
-    HOST_BLOCKS_POLLED, IN_FLIGHT_BUFFERS, IN_FLIGHT_BYTES, LARGEST_HOST_SLAB,
+    HOST_BLOCKS_POLLED, HOST_SLAB_SHARE, IN_FLIGHT_BUFFERS, IN_FLIGHT_BYTES, LARGEST_HOST_SLAB,
     MOST_IN_FLIGHT_BYTES, SMALLEST_HOST_SLAB,
 };
 
@@ -55,8 +55,7 @@ impl Ledger {
     }
 
     fn take(&mut self, len: usize) -> Option<Fenced> {
-        // A small block would keep a huge slab from being given back.
-        let largest_slab = len.saturating_mul(4).max(LARGEST_HOST_SLAB);
+        let largest_slab = len.saturating_mul(HOST_SLAB_SHARE).max(LARGEST_HOST_SLAB);
         let span = self.space.fits(len).find(|&span| self.slab(span).len() <= largest_slab)?;
         self.takes += 1;
         Some(self.space.take(span, len, 0))
@@ -180,15 +179,32 @@ impl HostPool {
             drop(ledger);
             match oldest {
                 Some(fences) => order.finish_all(&fences)?,
-                None if refused => return Err(refused_by_the_host(len)),
+                None if refused => {
+                    self.release_free_slabs(|_| false, order)?;
+                    if !self.add_slab(len, self.ledger.lock(), order)? {
+                        return Err(refused_by_the_host(len));
+                    }
+                }
                 None => {
-                    // The free slabs are all of the wrong size, so the new one replaces most of
-                    // them.
-                    self.release_free_slabs(LARGEST_HOST_SLAB, order)?;
+                    self.release_replaced_slabs(len, order)?;
                     refused = !self.grow(len, order)?;
                 }
             }
         }
+    }
+
+    /// Gives back the free slabs that a new one for a buffer of `len` replaces.
+    ///
+    /// That one will not serve much smaller buffers, so their slabs stay, up to as many bytes as
+    /// are about to be in use. Sizes that alternate then settle after one round.
+    fn release_replaced_slabs(&self, len: usize, order: &Order) -> Result<()> {
+        let mut room = self.ledger.lock().used().saturating_add(len).max(LARGEST_HOST_SLAB);
+        let keep = |slab: usize| {
+            let kept = slab <= room && slab <= LARGEST_HOST_SLAB.max(len / HOST_SLAB_SHARE);
+            room -= if kept { slab } else { 0 };
+            kept
+        };
+        self.release_free_slabs(keep, order)
     }
 
     /// Blocks that add up to `len`, for the device to write behind their fences.
@@ -248,9 +264,14 @@ impl HostPool {
 
     /// Adds a slab of at least `len`. Returns whether the host had one.
     fn grow(&self, len: usize, order: &Order) -> Result<bool> {
-        let mut ledger = self.ledger.lock();
+        let ledger = self.ledger.lock();
         let room = self.limit.saturating_sub(ledger.reserved);
         let size = ledger.reserved.clamp(SMALLEST_HOST_SLAB, LARGEST_HOST_SLAB).min(room).max(len);
+        self.add_slab(size, ledger, order)
+    }
+
+    /// Adds a slab of exactly `size`, with the lock released. Returns whether the host had one.
+    fn add_slab(&self, size: usize, mut ledger: MutexGuard<Ledger>, order: &Order) -> Result<bool> {
         ledger.reserved += size;
         drop(ledger);
         order.driver.allocations.increment();
@@ -279,18 +300,17 @@ impl HostPool {
         let mut ledger = self.ledger.lock();
         while ledger.release(0, order) {}
         drop(ledger);
-        self.release_free_slabs(0, order)
+        self.release_free_slabs(|_| false, order)
     }
 
-    /// Gives back the slabs that are wholly free, except for about `kept` bytes of them.
-    fn release_free_slabs(&self, mut kept: usize, order: &Order) -> Result<()> {
+    /// Gives back the slabs that are wholly free, except for those whose length `keep` accepts.
+    fn release_free_slabs(&self, mut keep: impl FnMut(usize) -> bool, order: &Order) -> Result<()> {
         let mut ledger = self.ledger.lock();
         // The slabs leave the ledger first, since a freed address may go to another thread's slab.
         let mut slabs = Vec::new();
         for whole in ledger.space.whole_regions(Kind::Free) {
             let slab = ledger.space.range(whole);
-            if let Some(left) = kept.checked_sub(slab.len()) {
-                kept = left;
+            if keep(slab.len()) {
                 continue;
             }
             let (fences, pageable) =
