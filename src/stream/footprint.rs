@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::backend::Address;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, ArrayState, Contents, Pool, Residency};
 use crate::space::{ArrayIndex, Block, Fenced, SpanId};
 use crate::sync::{Mutex, Rank};
@@ -38,6 +38,8 @@ pub(crate) struct Footprint {
     spares_by_len: BTreeSet<(usize, Address)>,
     /// Temporaries report here once they have been dropped or freed.
     dead: Arc<Mutex<Vec<ArrayIndex>>>,
+    /// Why the graph lacks a write that an entry stands for.
+    pub(super) failure: Option<Error>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +56,7 @@ impl Default for Footprint {
             spares,
             spares_by_len,
             dead: Arc::new(Mutex::with_default(Rank::DeadTemporaries)),
+            failure: None,
         }
     }
 }
@@ -102,6 +105,14 @@ impl StreamState {
             for want in wants.iter().filter(|want| !want.range.is_empty()) {
                 footprint.add(want, &mut want.header.lock(), self);
             }
+        }
+    }
+
+    /// Fails this thread's capture, if any, after a write could not be queued under its guard. A
+    /// launch would count the array as written, and a temporary may have another's contents.
+    pub(crate) fn fail_capture(&self, error: &Error) {
+        if self.is_captured_here() && !self.memory.driver().forked() {
+            self.footprint.lock().failure.get_or_insert_with(|| error.clone());
         }
     }
 

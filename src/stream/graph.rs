@@ -43,6 +43,10 @@ impl Stream {
     /// An allocation inside may collect, and work that a `Drop` then queues on this stream is
     /// captured too; [`Heap::without_collection`](crate::Heap::without_collection) rules that out.
     ///
+    /// If the driver refuses a [`fill_zero`](crate::Array::fill_zero) or a
+    /// [`copy_from_array`](crate::Array::copy_from_array) inside, the capture fails with that
+    /// error, even if `work` ignores it.
+    ///
     /// Adopted streams and the host back end cannot capture.
     ///
     /// ```
@@ -89,7 +93,12 @@ impl<'a> Capture<'a> {
     }
 
     fn finish(self) -> Result<Graph> {
-        mem::ManuallyDrop::new(self).end()
+        let forked = self.0.memory.driver().forked();
+        let failure = if forked { None } else { self.0.footprint.lock().failure.take() };
+        match failure {
+            Some(error) => Err(error),
+            None => mem::ManuallyDrop::new(self).end(),
+        }
     }
 
     fn end(&self) -> Result<Graph> {

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use gpugc::sim::Call;
 use gpugc::{Backend, Error, Heap};
 
 use crate::support::{self, Adopted, MIB, Rig, assert_words, mib, pattern, tie};
@@ -234,4 +235,29 @@ fn a_capture_sees_guards_that_were_opened_since_the_last_one(backend: Backend) {
             assert!(can_capture(&other) && !can_capture(&stream) && !can_capture(&stream));
         }
     }
+}
+
+#[test]
+fn a_write_that_the_driver_refuses_fails_the_capture_even_if_it_is_ignored() {
+    let rig = Rig::with_budget(Backend::Sim, 8 * MIB);
+    let (stream, simulator) = (rig.stream(), rig.simulator.clone().unwrap());
+    let [from, to] = [1, 2].map(|seed| rig.filled(mib(1), seed, &stream).unwrap());
+    for call in [Call::Zero, Call::Copy] {
+        let write = || match call {
+            Call::Zero => to.fill_zero(&stream),
+            _ => to.copy_from_array(&from, &stream),
+        };
+        simulator.fail_nth(call, 1);
+        let captured = stream.capture(|| {
+            assert!(write().is_err());
+            Ok(())
+        });
+        assert!(matches!(captured, Err(Error::Driver { .. })));
+        rig.check(&to, 2, &stream);
+        // A failure outside a capture is not held against the next one.
+        simulator.fail_nth(call, 1);
+        assert!(write().is_err() && stream.capture(write).is_ok());
+    }
+    drop((from, to, stream));
+    rig.finish();
 }
