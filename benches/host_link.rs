@@ -72,9 +72,12 @@ fn spills(plain: &Rig) -> Result<()> {
     let at_once = |rig: &Rig, arrays: &[Array<u32>]| {
         time(rig, || Ok(arrays.iter().try_for_each(|array| array.evict().map(drop))?))
     };
-    for (bytes, sizes) in
-        [(4 * MIB, &[MIB][..]), (256 * MIB, &[4 * MIB]), (8 * GIB, &[4 * MIB, 64 * MIB, GIB])]
-    {
+    for (bytes, sizes) in [
+        (4 * MIB, &[MIB][..]),
+        (256 * MIB, &[4 * MIB]),
+        (GIB, &[MIB, 16 * MIB]),
+        (8 * GIB, &[4 * MIB, 64 * MIB, GIB]),
+    ] {
         let driver = rounds(SPILL_ROUNDS, || page_lock_at_once(plain, bytes))?;
         println!("one cuMemHostAlloc of {}: {driver:.1}", Bytes(bytes));
         for &array_bytes in sizes {

@@ -297,11 +297,15 @@ pub(crate) const MOST_BATCHED_COPIES: usize = 200;
 /// that one travels while the next is filled.
 pub(crate) const COPY_CHUNK: usize = 8 << 20;
 
-/// Starting and ending a thread takes about as long as copying a quarter of this, so a copy gets one
-/// thread for each this many bytes.
-pub(crate) const BYTES_PER_THREAD: usize = 2 << 20;
+/// A slice of at least this size goes in chunks twice as large. Its threads then meet half as often,
+/// which saves up to a third of the time. A smaller one would not repay the larger buffers.
+pub(crate) const SMALLEST_IN_DOUBLE_CHUNKS: usize = 512 << 20;
 
-/// With this many threads, a copy is limited by the host's memory or the link.
+/// A copy gets one thread for each this many bytes. With half as many bytes, a helper costs about
+/// as much to start and end as it saves.
+pub(crate) const BYTES_PER_THREAD: usize = 4 << 20;
+
+/// More threads than this make neither a copy nor page-locking faster.
 pub(crate) const LARGEST_TEAM: usize = 12;
 
 /// Threads share a chunk in parts of this size, so that they finish at nearly the same time.

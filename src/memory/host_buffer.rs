@@ -11,7 +11,7 @@ use crate::backend::{Address, DeviceInfo, Direction, Transfer, os};
 use crate::error::Result;
 use crate::order::{Stamp, StreamId};
 use crate::space::{ALIGNMENT, Fenced};
-use crate::tuning::COPY_CHUNK;
+use crate::tuning::{COPY_CHUNK, SMALLEST_IN_DOUBLE_CHUNKS};
 
 /// A block of host memory for transfers, which goes back to its pool when dropped.
 pub(crate) struct HostBuffer<M: Deref<Target = DeviceState>> {
@@ -74,6 +74,11 @@ impl<M: Deref<Target = DeviceState>> Drop for HostBuffer<M> {
     }
 }
 
+/// The length of the chunks in which a slice of `len` bytes is copied.
+pub(crate) fn chunk_len(len: usize) -> usize {
+    if len < SMALLEST_IN_DOUBLE_CHUNKS { COPY_CHUNK } else { 2 * COPY_CHUNK }
+}
+
 /// Queues a copy to the device, and calls `queued` after each part. The caller has put `stream`
 /// behind all work on the range, and stamps it afterwards.
 pub(crate) fn upload_slice(
@@ -85,8 +90,9 @@ pub(crate) fn upload_slice(
 ) -> Result<()> {
     let (driver, raw) = (memory.driver(), memory.order.raw_stream(stream));
     let DeviceInfo { immediate, backed, .. } = *driver.info();
+    let step = chunk_len(bytes.len());
     Team::with(if backed && !immediate { bytes.len() } else { 0 }, |team| {
-        for (chunk, to) in bytes.chunks(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
+        for (chunk, to) in bytes.chunks(step).zip((address..).step_by(step)) {
             let len = chunk.len();
             if immediate {
                 let from = chunk.as_ptr().expose_provenance();

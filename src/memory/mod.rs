@@ -32,7 +32,7 @@ pub(crate) use self::detours::Detour;
 use self::detours::Detours;
 use self::guarded::GuardedArrays;
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
-pub(crate) use self::host_buffer::{HostBuffer, upload_slice};
+pub(crate) use self::host_buffer::{HostBuffer, chunk_len, upload_slice};
 use self::host_data::HostDataBytes;
 pub(crate) use self::pool::Pool;
 use self::reloads::Reloads;

@@ -2,8 +2,8 @@
 //!
 //! The driver never sees the caller's memory: it goes through page-locked buffers, a chunk at a
 //! time. So a slice is free again when the call returns, and an upload waits for the stream only
-//! once many chunks are on their way. For a large slice, a team of threads fills or
-//! empties each buffer, while the calling thread alone talks to the driver.
+//! once many chunks are on their way. For a large slice, a team of threads fills or empties
+//! each buffer, while the calling thread alone talks to the driver.
 
 use std::ops::Range;
 
@@ -13,9 +13,11 @@ use crate::array::{Array, same_len};
 use crate::backend::team::{self, Team};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, Backing, DeviceState, HostBuffer, Residency, upload_slice};
+use crate::memory::{
+    ArrayHeader, Backing, DeviceState, HostBuffer, Residency, chunk_len, upload_slice,
+};
 use crate::stream::{Access, RawGuard, Stream};
-use crate::tuning::{COPY_CHUNK, SMALLEST_PREFAULTED};
+use crate::tuning::SMALLEST_PREFAULTED;
 
 impl<T: Pod> Array<T> {
     /// Replaces the elements with a slice of the same length, in stream order.
@@ -127,6 +129,7 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the guard keeps the source valid, and the copy is over when the call returns.
         return memory.driver().call(|device| unsafe { device.copy(copy, raw.stream_state.raw()) });
     }
+    let step = chunk_len(bytes.len());
     Team::with(bytes.len(), |team| {
         let mut read_out = |(buffer, chunk): (HostBuffer<&DeviceState>, &mut [u8])| {
             // SAFETY: the buffer is this function's alone, and as long as the chunk.
@@ -135,7 +138,7 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
             Ok(())
         };
         let mut on_its_way = None;
-        for (chunk, from) in bytes.chunks_mut(COPY_CHUNK).zip((address..).step_by(COPY_CHUNK)) {
+        for (chunk, from) in bytes.chunks_mut(step).zip((address..).step_by(step)) {
             let mut buffer = HostBuffer::new(memory, chunk.len())?;
             // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
             unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream) }?;

@@ -1,6 +1,6 @@
 //! Copies of slices that are large enough for several threads.
 
-use gpugc::sim::Call;
+use gpugc::sim::{Call, Simulator};
 use gpugc::{Backend, Error};
 
 use crate::support::{MIB, Rig, mib, pattern};
@@ -35,6 +35,19 @@ fn large_copies_of_odd_lengths_and_views_are_exact(backend: Backend) {
     check(&expected);
     drop((array, stream));
     rig.finish();
+}
+
+#[test]
+fn the_largest_slices_go_in_chunks_twice_as_large() {
+    let simulator = Simulator::builder().backed(false).build().unwrap();
+    let rig = Rig::new(Backend::Sim, |builder| builder.simulator(&simulator).budget(1024 * MIB));
+    let stream = rig.stream();
+    for (size, chunks) in [(504, 63), (520, 33)] {
+        let (array, before) =
+            (rig.rt.alloc(mib(size), &stream).unwrap(), simulator.calls(Call::Copy));
+        array.copy_from(&vec![0u32; mib(size)], &stream).unwrap();
+        assert_eq!(simulator.calls(Call::Copy) - before, chunks);
+    }
 }
 
 #[test]

@@ -31,7 +31,7 @@ int cuDeviceGetCount(int *count) { *count = setting("MOCK_DEVICES", 1); return 0
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetName(char *name, int len, int device) { snprintf(name, len, "mock %d", device); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attribute == 99 && getenv("MOCK_REGISTER");
+    *value = (attribute == 91 || attribute == 99) && getenv("MOCK_REGISTER");
     return 0;
 }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 1 << 30; return 0; }

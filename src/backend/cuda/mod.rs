@@ -68,8 +68,10 @@ impl CudaDevice {
 
     pub(crate) fn adopt(context: Arc<CudaContext>) -> Result<Self> {
         device_count()?;
-        let page_locked =
-            PageLocked::new(has(&context, Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?);
+        // The gather kernel reaches page-locked memory by the host's addresses.
+        let same_addresses = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        let can_register = has(&context, Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?;
+        let page_locked = PageLocked::new(can_register && has(&context, same_addresses)?);
         let previous = make_current(&context)?;
         let loaded = describe(&context).and_then(|info| Ok((info, Kernels::load(&context)?)));
         restore(previous);
