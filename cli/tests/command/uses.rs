@@ -257,7 +257,7 @@ fn recorded_programs_run_in_half_their_peak() {
 }
 
 fn loaded_by(name: &str, flags: &str) -> (f64, Run) {
-    let run = replay_path(recorded(&format!("uses/{name}")), flags);
+    let run = replay_path(&recorded(&format!("uses/{name}")), flags);
     (run.number("loaded_bytes") as f64 / run.number("least_loaded_bytes") as f64, run)
 }
 
