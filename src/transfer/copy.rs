@@ -82,9 +82,8 @@ impl<T: Pod> Array<T> {
                 (Transfer { direction: Direction::Within, to, from, len }, &guards[0].stream_state);
             let driver = stream_state.memory.driver();
             // SAFETY: the guards keep both ranges valid, apart and ordered.
-            driver
-                .call(|device| unsafe { device.copy(copy, stream_state.raw()) })
-                .inspect_err(|error| stream_state.fail_capture(error))?;
+            let queued = driver.call(|device| unsafe { device.copy(copy, stream_state.raw()) });
+            queued.inspect_err(|error| stream_state.fail_capture(error))?;
         }
         guards[1].borrow.commit();
         Ok(())
@@ -98,9 +97,9 @@ impl<T: Pod> Array<T> {
         if len > 0 {
             let driver = stream_state.memory.driver();
             // SAFETY: the guard keeps the range valid and ordered.
-            driver
-                .call(|device| unsafe { device.zero(address, len, stream_state.raw()) })
-                .inspect_err(|error| stream_state.fail_capture(error))?;
+            let queued =
+                driver.call(|device| unsafe { device.zero(address, len, stream_state.raw()) });
+            queued.inspect_err(|error| stream_state.fail_capture(error))?;
         }
         raw.borrow.commit();
         Ok(())
