@@ -24,6 +24,7 @@ const CASES: &[Case] = cases! {
     captures_beside_many_arrays: 1000,
     many_temporaries_in_one_capture: 1000,
     swapping_at_the_spill_limit: 400,
+    evicting_among_finished_announcements: 1000,
 };
 
 fn main() -> Result<()> {
@@ -137,4 +138,14 @@ fn swapping_at_the_spill_limit(n: usize) -> Result<()> {
     let all: Vec<_> =
         (0..).map_while(|i| rt.zeros::<u8>(512 * (1 + i % 7), &stream).ok()).collect();
     (0..3 * n).try_for_each(|i| all[i * 7919 % all.len()].write(&stream).map(drop))
+}
+
+fn evicting_among_finished_announcements(n: usize) -> Result<()> {
+    let (rt, stream) = host(n * 1024);
+    let many =
+        |count| (0..count).map(|_| rt.zeros::<u8>(1024, &stream)).collect::<Result<Vec<_>>>();
+    let all = many(n + 20)?;
+    all.iter().for_each(|array| array.announce([0]));
+    all[n].read(&stream)?;
+    many(n).map(drop)
 }

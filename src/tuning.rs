@@ -250,8 +250,16 @@ pub(crate) const PREFETCH_SHARE: usize = 8;
 /// As that, for prefetches that have to evict. Each pass of a loop loads about this much more.
 pub(crate) const EVICTING_PREFETCH_SHARE: usize = 32;
 
-/// A kernel touches at most about this many bytes in the time that the link carries one.
-pub(crate) const KERNEL_TO_LINK_SPEED: f64 = 64.0;
+/// The next this many evicted arrays are each checked for being due. The rest count as one.
+pub(crate) const PREFETCH_LOOKAHEAD: usize = 16;
+
+/// A typical kernel touches about this many bytes in the time that the link carries one. One that is
+/// bound by memory touches twice as many, and one that is bound by arithmetic far fewer.
+pub(crate) const KERNEL_TO_LINK_SPEED: f64 = 32.0;
+
+/// Under eviction a stream gets an event each time that its kernels have touched this much. An event
+/// delays the stream by a microsecond or two, which is about 1% of those kernels' time.
+pub(crate) const BYTES_BETWEEN_EVENTS: usize = 256 << 20;
 
 /// The host's work for evicting and loading an array takes about as long as copying this much.
 pub(crate) const COPY_OVERHEAD: usize = 32 << 10;

@@ -49,7 +49,8 @@ impl<T: Pod> Array<T> {
     }
 
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
-    /// that a later guard has less to wait for.
+    /// that a later guard has less to wait for. The copy of an array of up to 64 KiB waits for others
+    /// to join it, at most until the array is needed.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
         let memory = &self.handle.memory;
         stream.state(memory)?.make_resident(&self.handle, &mut WaitState::new(memory), Effort::Full)
@@ -87,17 +88,14 @@ impl<T: Pod> Array<T> {
     }
 
     /// Starts moving the whole array to the host, whether or not automatic eviction is on. Returns
-    /// whether it is now off the device: a guard, pin or graph keeps it there.
+    /// whether it is now off the device: a guard, pin or graph keeps it there. Small arrays go in
+    /// batches, as for [`prefetch`](Self::prefetch).
     pub fn evict(&self) -> Result<bool> {
         let memory = &self.handle.memory;
         memory.driver().check()?;
-        let mut state = self.handle.lock_settled();
-        if state.residency.is_freed() {
+        if self.handle.lock_settled().residency.is_freed() {
             return Err(Error::Freed);
         }
-        if let Some(fenced) = state.evict(0, memory)? {
-            memory.give_up(fenced, None);
-        }
-        Ok(state.block().is_none())
+        memory.evict(&self.handle)
     }
 }

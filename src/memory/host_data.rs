@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::DeviceState;
 use super::residency::{Backing, Residency};
-use crate::error::Result;
+use super::{ArrayHeader, DeviceState, Pool};
+use crate::error::{Error, Result};
 use crate::space::HostUsage;
 
 /// Counts the data that a runtime's arrays hold.
@@ -27,6 +27,36 @@ impl DeviceState {
     /// What the host's pools hold, for spills and transfers together.
     pub(crate) fn host_usage(&self) -> HostUsage {
         self.spills.host_usage() + self.staging.usage()
+    }
+
+    /// Releases the spills of resident arrays, which makes room for other spills.
+    pub(crate) fn drop_clean_spills(&self, pool: &Pool) {
+        for occupant in pool.pages.space.occupants() {
+            self.with_header(&occupant, |_, state| state.residency.drop_clean_spill(self));
+        }
+    }
+
+    /// Evicts one array unless it is borrowed, and returns whether it is off the device. Spills that
+    /// only save a later copy make way for it.
+    pub(crate) fn evict(&self, header: &ArrayHeader) -> Result<bool> {
+        let evict = || {
+            let mut state = header.lock_settled();
+            state.evict(0, self)?.into_iter().for_each(|block| self.give_up(block, None));
+            Ok(state.block().is_none())
+        };
+        match evict() {
+            Err(error @ Error::OutOfHostMemory { .. }) => {
+                // A program that keeps asking at the limit must not visit every array each time.
+                let copied =
+                    self.traffic.loaded.load(Relaxed) + self.traffic.written_back.load(Relaxed);
+                if self.traffic.copied_at_last_drop.swap(copied, Relaxed) == copied {
+                    return Err(error);
+                }
+                self.drop_clean_spills(&self.pool());
+                evict()
+            }
+            evicted => evicted,
+        }
     }
 
     /// Gives back the host memory that holds nothing.

@@ -108,6 +108,8 @@ pub(crate) struct Traffic {
     pub(crate) loaded: AtomicU64,
     pub(crate) prefetched: AtomicU64,
     pub(crate) written_back: AtomicU64,
+    /// The sum of `loaded` and `written_back` when [`DeviceState::evict`] last dropped clean spills.
+    copied_at_last_drop: AtomicU64,
     pub(crate) host_data: HostDataBytes,
     pub(crate) young_collections: AtomicU64,
     pub(crate) full_collections: AtomicU64,

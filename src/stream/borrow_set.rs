@@ -159,9 +159,8 @@ fn obtain_missing<'m>(
 
 fn evict_all(wants: &[BorrowRequest], memory: &DeviceState) -> Result<()> {
     for header in needed(wants) {
-        match header.lock_settled().evict(0, memory) {
-            Ok(evicted) => evicted.into_iter().for_each(|block| memory.give_up(block, None)),
-            Err(Error::OutOfHostMemory { .. } | Error::Capture(_)) => {}
+        match memory.evict(header) {
+            Ok(_) | Err(Error::OutOfHostMemory { .. } | Error::Capture(_)) => {}
             Err(error) => return Err(error),
         }
     }

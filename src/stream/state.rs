@@ -30,6 +30,8 @@ pub(crate) struct StreamState {
     pub(crate) uses: Mutex<usize>,
     pub(super) footprint: Mutex<Footprint>,
     pub(crate) allocator: Arc<dyn BlockAllocator>,
+    /// Only a hint, so threads may overwrite each other's sums.
+    pub(super) touched_since_event: std::sync::atomic::AtomicUsize,
 }
 
 impl StreamState {
@@ -48,6 +50,7 @@ impl StreamState {
             uses: Mutex::with_default(Rank::StreamUses),
             footprint: Mutex::with_default(Rank::Footprint),
             allocator,
+            touched_since_event: 0.into(),
         })
     }
 

@@ -2,11 +2,13 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::borrow::{Access, BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::error::Result;
-use crate::memory::{Announcement, ArrayUse, Detour};
+use crate::memory::{Announcement, ArrayUse, Detour, Uses};
+use crate::tuning::BYTES_BETWEEN_EVENTS;
 
 impl StreamState {
     /// Runs `open`, which opens these borrows. The copies that the policy then starts are queued
@@ -20,14 +22,12 @@ impl StreamState {
         if !detours.any() || !self.is_free_of_captures() {
             return open();
         }
-        let (order, learning) = (&self.memory.order, detours.has(Detour::Learning));
+        let learning = detours.has(Detour::Learning);
         let uses = || wants.iter().filter(|want| !want.range.is_empty());
         if learning {
-            if !self.is_adopted() {
-                // With an event before each launch, a copy waits only for its array's last kernel.
-                order.stamp_eagerly(self.id());
-            }
-            self.allocator.note_launch(uses().map(use_of).collect());
+            let uses: Uses = uses().map(use_of).collect();
+            self.record_if_due(uses.iter().map(|used| used.len).fold(0, usize::saturating_add));
+            self.allocator.note_launch(uses);
         }
         let opened = open()?;
         if learning {
@@ -36,9 +36,21 @@ impl StreamState {
         // A pin may serve any number of launches.
         if detours.has(Detour::Logging) && uses().any(|want| want.purpose != Purpose::Pin) {
             let uses = uses().map(|want| (want.header.index, action(want.access)));
-            self.memory.with_log(|log, _| log.guarded(uses, self.id(), order));
+            self.memory.with_log(|log, _| log.guarded(uses, self.id(), &self.memory.order));
         }
         Ok(opened)
+    }
+
+    /// Records an event now and then, before a launch that touches `bytes`, so that a copy waits for
+    /// little more than its own array's last kernel.
+    fn record_if_due(&self, bytes: usize) {
+        let touched = self.touched_since_event.load(Relaxed);
+        let is_due = touched >= BYTES_BETWEEN_EVENTS && !self.is_adopted();
+        if is_due {
+            self.memory.order.stamp_eagerly(self.id());
+        }
+        self.touched_since_event
+            .store(if is_due { bytes } else { touched.saturating_add(bytes) }, Relaxed);
     }
 }
 

@@ -136,10 +136,10 @@ fn what_the_program_sends_away_stays_away() {
 #[test]
 fn guards_stop_calling_the_driver_once_memory_has_long_been_enough() {
     let (simulator, rt, stream) = unbacked(|builder| builder);
-    let small = many(&rt, 1, KIB, &stream);
+    let hot = many(&rt, 1, 16 * MIB, &stream);
     let records = |passes| {
         let before = simulator.calls(Call::Record);
-        sweep(&rt, &small, passes, &stream);
+        sweep(&rt, &hot, passes, &stream);
         simulator.calls(Call::Record) - before
     };
     assert_eq!(records(100), 0);
@@ -162,4 +162,59 @@ fn a_few_blocks_move_out_of_the_way_where_a_slide_would_move_many() {
         (after.moved_bytes - before.moved_bytes, after.evicted_bytes),
         (16 * MIB, before.evicted_bytes)
     );
+}
+
+#[test]
+fn a_loop_whose_loads_are_all_prefetched_keeps_its_plan() {
+    let (_, rt, stream) = unbacked(|builder| builder);
+    let layers = many(&rt, 80, 16 * MIB, &stream);
+    sweep(&rt, &layers, 10, &stream);
+    let before = rt.stats();
+    sweep(&rt, &layers, 900, &stream);
+    let after = rt.stats();
+    let loaded = after.loaded_bytes - before.loaded_bytes;
+    assert!(loaded > 0 && loaded == after.prefetched_bytes - before.prefetched_bytes, "{after:?}");
+}
+
+#[test]
+fn uses_that_the_policy_did_not_see_still_count() {
+    // It sees none before the first shortage, and none after memory has long been enough.
+    for (shortage, reads) in [(false, 1), (true, 70_000)] {
+        let (_, rt, stream) = unbacked(|builder| builder);
+        let mut arrays = many(&rt, if shortage { 66 } else { 64 }, 16 * MIB, &stream);
+        rt.set_budget(GIB - 16 * MIB).unwrap();
+        arrays.retain(Array::is_resident);
+        arrays.truncate(60);
+        arrays.extend(many(&rt, 1, 16 * MIB, &stream));
+        let hot = [arrays[0].clone(), arrays[60].clone()];
+        sweep(&rt, &hot, reads, &stream);
+        let _more = many(&rt, 4, 16 * MIB, &stream);
+        assert!(hot.iter().all(Array::is_resident) && !arrays.iter().all(Array::is_resident));
+    }
+}
+
+#[test]
+fn early_copies_make_way_for_an_eviction_that_the_program_asks_for() {
+    let (_, rt, stream) = unbacked(|builder| builder.spill_limit(9 * 16 * MIB));
+    let arrays = many(&rt, 72, 16 * MIB, &stream);
+    for array in arrays.iter().cycle().take(8 * 72) {
+        drop(array.write(&stream).unwrap());
+    }
+    assert_eq!(rt.stats().spilled_bytes, 9 * 16 * MIB);
+    assert_eq!(arrays.iter().filter(|array| !array.is_resident()).count(), 8);
+    assert!(arrays[71].evict().unwrap());
+}
+
+#[test]
+fn steps_may_be_any_numbers() {
+    let (_, rt, stream) = unbacked(|builder| builder);
+    let arrays = many(&rt, 66, 16 * MIB, &stream);
+    // Each stride is as long as the policy will believe.
+    let steps = (1..120).scan(0u64, |step, count| {
+        let next = u128::from(*step) + (u128::from(*step) + 1) * 16 / count;
+        Some(std::mem::replace(step, next.try_into().unwrap_or(u64::MAX)))
+    });
+    arrays[65].announce(steps);
+    arrays[64].announce(0..);
+    assert_eq!(sweep(&rt, &arrays[65..], 120, &stream), 0);
 }

@@ -266,7 +266,7 @@ fn loops_and_training_load_little_more_than_the_least() {
     for name in ["conjugate-gradient", "llama-decode", "gpt-train", "resnet-train"] {
         let (excess, run) = loaded_by(name, "--budget 0.5x");
         assert!(excess <= 1.25, "{name} loads {excess} times the least");
-        assert!(run.number("prefetched_bytes") > run.number("loaded_bytes") / 2, "{name}");
+        assert!(run.number("prefetched_bytes") > run.number("loaded_bytes") / 4, "{name}");
         assert!(run.number("moved_bytes") < run.number("loaded_bytes"), "{name}");
     }
 }

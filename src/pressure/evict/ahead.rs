@@ -1,8 +1,8 @@
 //! Copies ahead of need, so that both directions of the link overlap kernels.
 //!
-//! After each call for guards, the policy says what to write back and what to prefetch. This is
-//! done by the calling thread and only queues copies. It never waits for a lock: if another thread
-//! is making room, the work is left for the next call.
+//! After each call for guards, the policy says what to write back and what to prefetch. The
+//! calling thread queues those copies, and may have to page-lock memory for them, but never waits for
+//! the device. If another thread is making room, the work is left for the next call.
 
 use std::mem;
 
@@ -31,6 +31,10 @@ impl Ladder {
 
     pub(in crate::pressure) fn copy_ahead(&self) -> Result<()> {
         let memory = &*self.memory;
+        // A copy with pageable memory would make this thread wait for the device.
+        if memory.spills.host_usage().pageable > 0 {
+            return Ok(());
+        }
         let Some(mut pool) = memory.pool_if_free() else { return Ok(()) };
         let Some(mut victims) = self.victims.try_lock() else { return Ok(()) };
         let Some(learner) = victims.as_learner() else { return Ok(()) };
@@ -129,6 +133,7 @@ impl Ladder {
         if pool.pages.space.free_bytes() < len {
             return Ok(None);
         }
+        let _bypass = memory.nurseries.bypass();
         self.slide_to_fit(pool, len, true, &mut OutOfMemory::default())
     }
 }

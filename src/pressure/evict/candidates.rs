@@ -75,10 +75,10 @@ impl Candidates {
         worths.max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, candidate)| candidate)
     }
 
-    /// Of those whose eviction is planned, the one that is needed last.
-    pub(super) fn last_planned(&self) -> Option<Candidate> {
+    /// Of those with this cost, the one that is needed last.
+    pub(super) fn last(&self, cost: Cost) -> Option<Candidate> {
         self.ends()
-            .filter(|candidate| candidate.cost == Cost::Planned)
+            .filter(|candidate| candidate.cost == cost)
             .max_by_key(|candidate| candidate.time)
     }
 

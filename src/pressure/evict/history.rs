@@ -21,6 +21,8 @@ pub(super) struct Forecast {
     /// The time of its next use. If that is unknown, a time in the past: the further back, the less
     /// likely a use is soon.
     pub(super) time: u64,
+    /// That use's time on the prefetch queue's clock, if the history tells it.
+    pub(super) link_time: Option<f64>,
     /// The time is trusted, and that use will need the contents.
     pub(super) may_prefetch: bool,
     /// A shortage is expected to evict it before then.
@@ -33,6 +35,7 @@ pub(super) struct History {
     first: u64,
     /// Zero before the first use.
     last: u64,
+    last_link_time: f64,
     count: u64,
     contexts: [u64; CONTEXT_LENGTHS.len()],
     /// A bit for each of those that had an outcome at the time.
@@ -45,6 +48,7 @@ pub(super) struct History {
 #[derive(Clone, Copy)]
 struct Outcome {
     gap: u64,
+    link_gap: f32,
     /// The gap before was about the same.
     is_steady: bool,
     evicted: bool,
@@ -95,14 +99,15 @@ impl Predictor {
         history: &mut History,
         place: usize,
         used: &ArrayUse,
-        now: u64,
+        (now, link_time): (u64, f64),
     ) -> Forecast {
         if history.last == 0 {
             history.first = now;
         } else {
-            self.learn(history, used.overwrites, now);
+            self.learn(history, used.overwrites, (now, link_time));
         }
         (history.last, history.count, history.was_evicted) = (now, history.count + 1, false);
+        history.last_link_time = link_time;
         history.contexts =
             CONTEXT_LENGTHS.map(|launches| FxBuildHasher.hash_one((self.latest(launches), place)));
         let outcomes = history.contexts.map(|context| self.outcomes.get(&context));
@@ -111,8 +116,9 @@ impl Predictor {
         let own =
             history.last_outcome.as_ref().filter(|outcome| outcome.is_steady || history.count == 2);
         match outcomes.into_iter().flatten().next().or(own) {
-            Some(&Outcome { gap, is_steady, evicted, overwritten }) => Forecast {
+            Some(&Outcome { gap, link_gap, is_steady, evicted, overwritten }) => Forecast {
                 time: now + gap,
+                link_time: Some(link_time + f64::from(link_gap)),
                 may_prefetch: is_steady && !overwritten,
                 will_be_evicted: is_steady && evicted,
             },
@@ -124,9 +130,10 @@ impl Predictor {
         }
     }
 
-    fn learn(&mut self, history: &mut History, overwritten: bool, now: u64) {
+    fn learn(&mut self, history: &mut History, overwritten: bool, (now, link_time): (u64, f64)) {
         let outcome = Outcome {
             gap: now - history.last,
+            link_gap: (link_time - history.last_link_time) as f32,
             is_steady: false,
             evicted: history.was_evicted,
             overwritten,
@@ -135,8 +142,10 @@ impl Predictor {
             self.outcomes.clear();
         }
         for (bit, &context) in history.contexts.iter().enumerate() {
-            // Most gaps are short, which is what is assumed anyway unless something says otherwise.
-            if outcome.gap >= SHORTEST_LEARNED_GAP || outcome.evicted || history.known >> bit != 0 {
+            // A short gap is what is assumed anyway. It is stored only to correct what this context,
+            // or a shorter one, would predict.
+            let had_a_prediction = history.known >> bit != 0;
+            if outcome.gap >= SHORTEST_LEARNED_GAP || outcome.evicted || had_a_prediction {
                 self.outcomes
                     .entry(context)
                     .and_modify(|earlier| *earlier = outcome.after(Some(earlier)))

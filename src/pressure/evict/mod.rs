@@ -196,6 +196,7 @@ impl Ladder {
         if !mem::replace(&mut search.last_pass, true) {
             let resident = pool.pages.space.occupants().map(|occupant| occupant.owner);
             let count = add_candidates(victims, memory, resident);
+            victims.note_all_added();
             pool.newly_resident.restart(count);
             return true;
         }
@@ -206,9 +207,7 @@ impl Ladder {
             // The clean arrays that are still resident are borrowed and cannot be evicted, so their
             // spills are of no use. Releasing those makes room for the arrays that were passed
             // over.
-            for occupant in pool.pages.space.occupants() {
-                memory.with_header(&occupant, |_, state| state.residency.drop_clean_spill(memory));
-            }
+            memory.drop_clean_spills(pool);
         } else if search.returning == 0 || mem::replace(&mut search.may_cross_limit, true) {
             return false;
         }

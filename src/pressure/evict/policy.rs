@@ -56,6 +56,9 @@ pub(crate) trait EvictionPolicy: Send {
     /// they all have been.
     fn clear(&mut self);
 
+    /// Called once every resident array has been added.
+    fn note_all_added(&mut self) {}
+
     /// Removes the best candidate, which the caller checks is still resident and idle. In the
     /// `last_pass` it must run out of candidates, however other threads use them meanwhile.
     fn take_victim(

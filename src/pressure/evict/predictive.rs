@@ -25,7 +25,7 @@ use super::history::{Forecast, History, Predictor};
 use super::policy::{EvictionPolicy, Learner, Prefetch, Shortage};
 use super::prefetch_queue::PrefetchQueue;
 use super::schedule::Schedule;
-use crate::memory::{ArrayHeader, DeviceState, Uses};
+use crate::memory::{ArrayHeader, DeviceState, Residency, Uses};
 use crate::space::ArrayIndex;
 use crate::tuning::{LONGEST_FORECAST, QUIET_LAUNCHES, RECENT_SHARE};
 
@@ -58,6 +58,9 @@ struct Slot {
     is_dirty: bool,
     history: History,
     forecast: Forecast,
+    /// The recency that gave it its forecast, if no use has been seen since. Uses are not seen
+    /// before the first shortage or in a capture.
+    ranked_at: Option<u64>,
     place: Place,
 }
 
@@ -143,10 +146,16 @@ impl Predictive {
                 self.recent_bytes += slot.len;
             }
             Place::Candidates => self.candidates.insert(slot.candidate(index)),
-            Place::Prefetches => self.prefetches.insert(slot.forecast.time, index, slot.len),
+            Place::Prefetches => self.prefetches.insert(&slot.forecast, index, slot.len, self.now),
             Place::InUse => self.in_use.push(index),
             Place::Nowhere | Place::Unranked => {}
         }
+    }
+
+    /// Whether the array's forecast comes from a history that has been repeating itself. A program
+    /// that announces its uses is taken to have none.
+    fn is_steady(&self, index: ArrayIndex) -> bool {
+        self.slots[index as usize].forecast.may_prefetch && !self.schedule.has_begun()
     }
 
     fn release_in_use(&mut self) {
@@ -157,7 +166,7 @@ impl Predictive {
                 let is_planned = slot.forecast.will_be_evicted;
                 self.write_backs.extend((slot.is_dirty && is_planned).then_some(index));
                 // An array with a steady history will have a plan by the next pass, so it need not wait.
-                let is_steady = slot.forecast.may_prefetch && !self.schedule.has_begun();
+                let is_steady = self.is_steady(index);
                 self.move_to(
                     if is_planned || is_steady { Place::Candidates } else { Place::Recent },
                     index,
@@ -181,9 +190,10 @@ impl Predictive {
     fn rank(&mut self, memory: &DeviceState) {
         let mut unranked = mem::take(&mut self.unranked);
         unranked.sort_unstable_by_key(|&entry| Reverse(entry));
-        for (age, (_, index)) in (0..).zip(unranked) {
+        for (age, (recency, index)) in (0..).zip(unranked) {
             let slot = &mut self.slots[index as usize];
             if slot.place == Place::Unranked {
+                slot.ranked_at = Some(recency);
                 slot.forecast = Forecast { time: self.now - age, ..Forecast::default() };
                 self.move_to(Place::Candidates, index);
                 self.read_announcement(index, memory);
@@ -215,22 +225,28 @@ impl Predictive {
     }
 
     /// Takes a candidate out. `None` if it is no longer the array that the slot describes, or if it
-    /// has announced a use that makes it less distant.
-    fn take(&mut self, candidate: Candidate, memory: &DeviceState) -> Option<Arc<ArrayHeader>> {
+    /// has announced a use or had one that makes it less distant.
+    fn take(
+        &mut self,
+        candidate: Candidate,
+        memory: &DeviceState,
+        last_pass: bool,
+    ) -> Option<Arc<ArrayHeader>> {
         let index = candidate.index;
-        let generation = self.slots[index as usize].generation;
+        let Slot { generation, ranked_at, .. } = self.slots[index as usize];
         if candidate.time < self.now && self.schedule.has_begun() {
             self.read_announcement(index, memory);
             let Slot { place, forecast, .. } = self.slots[index as usize];
             if place == Place::Candidates
-                && forecast.time.abs_diff(self.now) < self.now - candidate.time
+                && (self.now + 1..2 * self.now - candidate.time).contains(&forecast.time)
             {
                 return None;
             }
         }
         self.move_to(Place::Nowhere, index);
         let header = memory.table.get(index)?;
-        if header.lock().generation != generation {
+        let was_used = !last_pass && ranked_at.is_some_and(|recency| recency != header.recency());
+        if was_used || header.lock().generation != generation {
             self.add(&header);
             return None;
         }
@@ -240,9 +256,10 @@ impl Predictive {
 
 impl EvictionPolicy for Predictive {
     fn add(&mut self, header: &ArrayHeader) {
-        self.lacks_arrays = false;
         let state = header.lock();
-        if header.handles() > 0 && state.block().is_some() {
+        if header.handles() > 0
+            && (state.block().is_some() || matches!(state.residency, Residency::InTransit))
+        {
             let slot = self.slot(header.index, state.generation, state.capacity);
             if matches!(slot.place, Place::Nowhere | Place::Prefetches) {
                 slot.is_dirty = state.is_dirty();
@@ -254,6 +271,10 @@ impl EvictionPolicy for Predictive {
 
     fn clear(&mut self) {
         self.lacks_arrays = true;
+    }
+
+    fn note_all_added(&mut self) {
+        self.lacks_arrays = false;
     }
 
     fn take_victim(
@@ -270,7 +291,7 @@ impl EvictionPolicy for Predictive {
             self.rank(memory);
             match self.candidates.best(shortage, self.now) {
                 Some(best) => {
-                    if let Some(header) = self.take(best, memory) {
+                    if let Some(header) = self.take(best, memory, last_pass) {
                         return Some(header);
                     }
                 }
@@ -282,6 +303,7 @@ impl EvictionPolicy for Predictive {
     }
 
     fn note_eviction(&mut self, index: ArrayIndex) {
+        self.last_shortage = self.now;
         let slot = &mut self.slots[index as usize];
         (slot.history.was_evicted, slot.is_dirty) = (true, false);
         if slot.forecast.may_prefetch && slot.forecast.time > self.now {
@@ -319,8 +341,13 @@ impl Learner for Predictive {
                 slot.is_dirty |= used.leaves_dirty;
                 continue;
             }
-            slot.is_dirty = used.leaves_dirty;
-            slot.forecast = self.predictor.note_use(&mut slot.history, place, used, now);
+            (slot.is_dirty, slot.ranked_at) = (used.leaves_dirty, None);
+            slot.forecast = self.predictor.note_use(
+                &mut slot.history,
+                place,
+                used,
+                (now, self.prefetches.link_time()),
+            );
             used.announcement
                 .iter()
                 .for_each(|it| self.schedule.correct(&mut slot.forecast, it, now));
@@ -350,9 +377,20 @@ impl Learner for Predictive {
     fn take_victim_for_prefetch(&mut self, memory: &DeviceState) -> Option<Arc<ArrayHeader>> {
         let (due, _) = self.prefetches.first().filter(|_| self.prefetches.may_evict())?;
         loop {
+            // The margin keeps two arrays from changing places again and again. It also keeps the
+            // victim behind the first in the queue, which `end_prefetch` relies on.
             let late_enough = |it: &Candidate| it.time > due + due.saturating_sub(self.now);
-            let candidate = self.candidates.last_planned().filter(late_enough)?;
-            if let Some(header) = self.take(candidate, memory) {
+            // If each load takes the block of the array just used, no planned victim is ever idle. One
+            // more victim gives the loop the slack for its copies to overlap its kernels.
+            let unplanned = || {
+                let is_due = |it: &Candidate| {
+                    self.is_steady(it.index) && self.prefetches.is_starved(self.now)
+                };
+                self.candidates.last(Cost::Clean).filter(is_due)
+            };
+            let candidate =
+                self.candidates.last(Cost::Planned).or_else(unplanned).filter(late_enough)?;
+            if let Some(header) = self.take(candidate, memory, false) {
                 return Some(header);
             }
         }

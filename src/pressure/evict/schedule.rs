@@ -38,7 +38,8 @@ impl Schedule {
         let (steps, launches) = (step.saturating_sub(last_step), now - last_time);
         if steps > 0 && self.launches_for(steps) <= 2 * launches + LONGEST_TRUSTED_JUMP {
             let halve = u32::from(self.pace.0 > PACE_LAUNCHES);
-            self.pace = ((self.pace.0 >> halve) + launches, (self.pace.1 >> halve) + steps);
+            self.pace =
+                ((self.pace.0 >> halve) + launches, (self.pace.1 >> halve).saturating_add(steps));
             (self.reached, self.doubted) = (Some((step, now)), None);
         } else if let Some(other) = exact.or(self.doubted) {
             (self.reached, self.doubted) = (Some((step.min(other), now)), None);
@@ -59,8 +60,9 @@ impl Schedule {
         self.furthest = self.furthest.max(last.unwrap_or(0));
         match self.next_step(announcement) {
             Some(step) => {
-                (forecast.time, forecast.may_prefetch) =
-                    (now + self.launches_for(step - reached), true)
+                let time = now + self.launches_for(step - reached);
+                let link_time = forecast.link_time.filter(|_| time == forecast.time);
+                *forecast = Forecast { time, link_time, may_prefetch: true, ..*forecast };
             }
             // Whatever comes after the last step is further away than all that was announced.
             None if last.is_none_or(|last| last == reached) => {
@@ -78,6 +80,7 @@ impl Schedule {
     }
 
     fn launches_for(&self, steps: u64) -> u64 {
-        (steps.saturating_mul(self.pace.0 + 1) / (self.pace.1 + 1)).min(LONGEST_FORECAST)
+        (steps.saturating_mul(self.pace.0 + 1) / self.pace.1.saturating_add(1))
+            .min(LONGEST_FORECAST)
     }
 }
