@@ -6,7 +6,7 @@ mod timing;
 
 use std::time::Instant;
 
-use gpugc::{Backend, Bytes, Result, Runtime, Stream};
+use gpugc::{Backend, Bytes, Eviction, Result, Runtime, Stream};
 
 use self::support::{GIB, KIB, MIB, Rig};
 use self::timing::Spread;
@@ -27,10 +27,9 @@ fn time(streams: &[&Stream], mut work: impl FnMut() -> Result<()>) -> Result<Spr
 }
 
 fn rig(budget: usize, evict: bool) -> Result<Rig> {
-    Ok(Rig::around(
-        Runtime::builder().backend(Backend::Cuda).budget(budget).evict(evict).build()?,
-        None,
-    ))
+    // Under LRU a loop loads every array in every round, which is what the bare copies move.
+    let builder = Runtime::builder().backend(Backend::Cuda).eviction(Eviction::Lru);
+    Ok(Rig::around(builder.budget(budget).evict(evict).build()?, None))
 }
 
 /// Copies `DATA` from page-locked memory and `DATA` to it, at once.

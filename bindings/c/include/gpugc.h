@@ -32,6 +32,12 @@
 // Every allocation calls the hooks, to expose an embedder's mistakes. Very slow.
 #define GPUGC_FLAG_STRESS 8
 
+// Evicts the least recently used arrays, rather than those predicted to be needed last.
+#define GPUGC_FLAG_EVICT_LRU 16
+
+// `log_file` also gets the arrays of each lease, and the time that its work takes.
+#define GPUGC_FLAG_LOG_USES 32
+
 // `GPUGC_OK`, or one of `GPUGC_ERROR_*`. Later versions may add errors.
 typedef int32_t gpugc_status;
 
@@ -163,6 +169,13 @@ typedef struct gpugc_stats {
     // The ordinary host memory that it holds for spills and transfers, where it could not
     // page-lock more.
     size_t pageable_host_bytes;
+    // The part of `loaded_bytes` that was loaded before a lease asked for it.
+    size_t prefetched_bytes;
+    // Copied to the host for eviction, or ahead of it, in total.
+    size_t written_back_bytes;
+    // While arrays keep being evicted and coming back, a budget that would stop that. Otherwise
+    // zero.
+    size_t working_set_bytes;
 } gpugc_stats;
 
 // The form of a report: `GPUGC_TEXT` or `GPUGC_JSON`.
@@ -354,6 +367,11 @@ gpugc_status gpugc_array_size(gpugc_array array, size_t *bytes);
 
 // Names the array in reports and errors. The label is copied, and read as UTF-8.
 gpugc_status gpugc_array_set_label(gpugc_array array, const char *label);
+
+// Says at which of your schedule's `count` `steps` the array will be used, so that eviction and
+// prefetching need not guess. Number the steps one by one, and keep counting from one graph to the
+// next. A later call replaces an earlier one. It is only a hint: a wrong one costs only time.
+gpugc_status gpugc_array_announce(gpugc_array array, size_t count, const uint64_t *steps);
 
 // Gives up the array's device memory now, or when its leases end. The handle stays, and must still
 // be destroyed. An array from `gpugc_array_from_host` that was never written is uploaded again at

@@ -1,6 +1,8 @@
 //! Writing in turn to arrays of twice the budget, so that each is uploaded and another downloaded,
 //! against bare copies of the same bytes between page-locked memory and the device, both ways at
-//! once.
+//! once. The policy is LRU, since the default would keep some of the arrays and copy less.
+
+use gpugc::Eviction;
 
 use super::{Paired, add_unrivalled, fill, seconds};
 use crate::peers::Contender;
@@ -21,7 +23,7 @@ pub(super) fn measure(rounds: usize, results: &mut Results) {
 }
 
 fn sample(rounds: usize) -> Result<Paired> {
-    let rt = device::with_budget(DATA / 2)?.build()?;
+    let rt = device::with_budget(DATA / 2)?.eviction(Eviction::Lru).build()?;
     let stream = rt.stream()?;
     let arrays = (0..ARRAYS).map(|_| rt.zeros::<u8>(ARRAY_BYTES, &stream));
     let arrays = arrays.collect::<gpugc::Result<Vec<_>>>()?;

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use gpugc::{Array, Runtime, Stream};
+use gpugc::{Array, Eviction, Runtime, Stream};
 
 use super::seconds;
 use crate::results::{Cell, Results, Series};
@@ -174,10 +174,12 @@ fn compacting(count: usize) -> Result<[f64; 2]> {
     Ok([small, large / ((rt.stats().moved_bytes - before) / MEDIUM).max(1) as f64])
 }
 
-/// `count` arrays, of which half fit in the budget.
+/// `count` arrays, of which half fit in the budget. Under LRU, each write in turn finds its array
+/// evicted.
 fn evicting(count: usize) -> Result<[f64; 2]> {
     const BYTES: usize = 8 << 10;
-    let rt = device::with_budget((count * BYTES / 2).next_multiple_of(2 << 20))?.build()?;
+    let budget = (count * BYTES / 2).next_multiple_of(2 << 20);
+    let rt = device::with_budget(budget)?.eviction(Eviction::Lru).build()?;
     let (stream, mut dice) = (rt.stream()?, fastrand::Rng::with_seed(0));
     let arrays = (0..count).map(|_| written(&rt, BYTES, &stream));
     let arrays = arrays.collect::<gpugc::Result<Vec<_>>>()?;
