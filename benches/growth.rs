@@ -24,6 +24,7 @@ const CASES: &[Case] = cases! {
     captures_beside_many_arrays: 1000,
     many_temporaries_in_one_capture: 1000,
     swapping_at_the_spill_limit: 400,
+    swapping_mixed_sizes_at_the_spill_limit: 400,
     evicting_among_finished_announcements: 1000,
 };
 
@@ -132,11 +133,19 @@ fn many_temporaries_in_one_capture(n: usize) -> Result<()> {
 }
 
 fn swapping_at_the_spill_limit(n: usize) -> Result<()> {
+    swap(n, |_| 2048)
+}
+
+/// Less than one array's worth is free at any size, so the slides that gather it grow longer.
+fn swapping_mixed_sizes_at_the_spill_limit(n: usize) -> Result<()> {
+    swap(n, |i| 512 * (1 + i % 7))
+}
+
+fn swap(n: usize, bytes: fn(usize) -> usize) -> Result<()> {
     let builder = Runtime::builder().backend(Backend::Host).page_size(4096);
     let rt = builder.budget(n * 2048).spill_limit(n * 2048).build()?;
     let stream = rt.stream()?;
-    let all: Vec<_> =
-        (0..).map_while(|i| rt.zeros::<u8>(512 * (1 + i % 7), &stream).ok()).collect();
+    let all: Vec<_> = (0..).map_while(|i| rt.zeros::<u8>(bytes(i), &stream).ok()).collect();
     (0..3 * n).try_for_each(|i| all[i * 7919 % all.len()].write(&stream).map(drop))
 }
 

@@ -61,6 +61,7 @@ impl Ladder {
             if request.effort == Effort::Brief && available >= request.len && !cheap_only {
                 return Ok(None);
             }
+            search.may_slide_instead = cheap_only;
             let sizes = (request.len, available);
             if may_evict && self.evict(&mut pool, &mut search, sizes, &mut attempt.report)? {
                 continue;

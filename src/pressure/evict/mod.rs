@@ -43,6 +43,11 @@ pub(crate) struct Search {
     /// The length of the block that is wanted, or zero.
     block: usize,
     rounds: u32,
+    /// The request can still slide further if nothing is evicted.
+    pub(crate) may_slide_instead: bool,
+    /// The next victim would only save a slide, which is not worth a search through arrays that have
+    /// no room to spill.
+    is_optional: bool,
     begun: bool,
     last_pass: bool,
     dropped_clean_copies: bool,
@@ -88,13 +93,14 @@ impl Ladder {
         let wanted = len.saturating_sub(available).saturating_add(surplus);
         (search.block, search.rounds) = (len, search.rounds + 1);
         let mut evicted = 0;
-        while evicted < wanted
-            && let Some((block_len, free_span)) =
-                self.evict_one(pool, search, len.saturating_sub(available + evicted), report)?
-        {
+        while evicted < wanted {
+            let short = len.saturating_sub(available + evicted);
+            search.is_optional = short == 0 && (evicted > 0 || search.may_slide_instead);
+            let Some((block_len, free_span)) = self.evict_one(pool, search, short, report)? else {
+                break;
+            };
             evicted += block_len;
-            // The surplus is not worth a search through arrays that have no room to spill.
-            if free_span >= len || available + evicted >= len && !search.passed_over.is_empty() {
+            if free_span >= len {
                 break;
             }
         }
@@ -128,6 +134,9 @@ impl Ladder {
             }
         }
         loop {
+            if search.is_optional && !search.passed_over.is_empty() {
+                return Ok(None);
+            }
             let Some(header) = victims.take_victim(memory, shortage, search.last_pass) else {
                 if self.refill(pool, victims, search) {
                     continue;
