@@ -59,10 +59,11 @@ Results = dict[str, dict[str, Any]]
 
 
 def measure(gpugc: list[str]) -> Results:
-    def replay(log: str, share: float, policy: str) -> Any:
+    def replay(log: str, share: float, policy: str) -> dict[str, Any]:
         path = str(ROOT / f"traces/uses/{log}.csv.gz")
         flags = ["--backend", "cuda", "--budget", f"{share}x", "--passes", "2", "--json"]
-        return json.loads(subprocess.check_output([*gpugc, "replay", path, *flags, *FLAGS[policy]]))
+        printed = subprocess.check_output([*gpugc, "replay", path, *flags, *FLAGS[policy]])
+        return dict(json.loads(printed))
 
     return {f"{log} {s} {policy}": replay(log, s, policy) for log in LOGS for s, policy in CASES}
 
@@ -79,11 +80,9 @@ def seconds(results: Results, log: str, share: float, line: str) -> float:
 
 
 def table(results: Results) -> str:
-    rows = [
-        "| Log | Budget | Policy | Warm, ms | First pass, ms | Bound, ms "
-        "| Loaded, GiB | Least, GiB | Moved, GiB |",
-        "|---|--:|---|--:|--:|--:|--:|--:|--:|",
-    ]
+    header = "| Log | Budget | Policy | Warm, ms | First pass, ms | Bound, ms "
+    header += "| Loaded, GiB | Least, GiB | Moved, GiB |"
+    rows = [header, "|---|--:|---|--:|--:|--:|--:|--:|--:|"]
     for log in LOGS:
         for share, policy in CASES:
             run = results[f"{log} {share} {policy}"]
@@ -134,7 +133,8 @@ def chart(results: Results) -> str:
     title = "Time against the budget, as a share of the peak live bytes"
     device = next(iter(results.values()))["device"]
     rate = link_rate(results) / 1e9
-    note = f"{device}, warm. The bound is the kernels alone, or the fewest loads at {rate:.0f} GB/s."
+    note = f"{device}, warm. "
+    note += f"The bound is the kernels alone, or the fewest loads at {rate:.0f} GB/s."
     return "\n".join(
         [
             '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 330" width="820" role="img">',
