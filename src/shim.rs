@@ -125,8 +125,8 @@ mod modelled {
 
     /// loom's macro does not take a `const` block.
     macro_rules! modelled_thread_local {
-        ($(static $name:ident: $type:ty = const { $value:expr };)+) => {
-            loom::thread_local! { $(static $name: $type = $value;)+ }
+        ($($(#[$doc:meta])* static $name:ident: $type:ty = const { $value:expr };)+) => {
+            loom::thread_local! { $($(#[$doc])* static $name: $type = $value;)+ }
         };
     }
     pub(crate) use modelled_thread_local as thread_local;

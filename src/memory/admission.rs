@@ -145,6 +145,7 @@ mod tests {
 #[cfg(all(test, gpugc_loom))]
 mod loom_models {
     use std::sync::Arc;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
 
