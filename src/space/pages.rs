@@ -49,11 +49,14 @@ pub(crate) struct Pages {
     pub(crate) limits: Limits,
     pub(crate) charges: Arc<Charges>,
     pub(crate) peak_reserved: usize,
+    /// The bytes that were reserved when the driver last refused more, until it gives more.
+    refused_at: Option<usize>,
 }
 
 impl Pages {
     pub(crate) fn new(limits: Limits) -> Self {
-        Self { space: Space::default(), limits, charges: Arc::default(), peak_reserved: 0 }
+        let (space, charges) = (Space::default(), Arc::default());
+        Self { space, limits, charges, peak_reserved: 0, refused_at: None }
     }
 
     pub(crate) fn reserved(&self) -> usize {
@@ -88,9 +91,20 @@ impl Pages {
     }
 
     /// For a request that could not grow: whether the device was the cause. It was if the budget
-    /// has room for the request, or has more room than the device.
+    /// has room for the request, or has more room than the device. A refusal counts as well as the
+    /// free memory that the device reports, since an integrated device reports none.
     pub(crate) fn is_limited_by_device(&self, requested: usize, order: &Order) -> Result<bool> {
-        Ok(self.room_in_budget() >= requested || self.room_in_budget() > self.room(order)?)
+        let room = self.room_in_budget();
+        let refused = room > 0 && self.refused_at.is_some_and(|at| at < self.reserved() + room);
+        Ok(room >= requested || refused || room > self.room(order)?)
+    }
+
+    /// Follows every request to the driver for memory.
+    fn note_growth(&mut self, refused: bool) {
+        let reserved = self.reserved();
+        self.peak_reserved = self.peak_reserved.max(reserved);
+        self.refused_at =
+            if refused { Some(reserved) } else { self.refused_at.filter(|&at| at >= reserved) };
     }
 
     fn whole(&self, bytes: usize) -> usize {
@@ -325,7 +339,7 @@ impl Pages {
         for (hole, len) in filled {
             self.space.fill(hole, len, hole == first && matches!(complete, Ok(true)));
         }
-        self.peak_reserved = self.peak_reserved.max(self.reserved());
+        self.note_growth(room >= page && matches!(complete, Ok(false)));
         complete
     }
 
@@ -343,9 +357,10 @@ impl Pages {
             order.driver.allocations.increment();
             if let Some(base) = order.driver.call(|device| device.allocate(size))? {
                 let slab = self.space.add_region(base, size, Kind::Free, Zone::Main);
-                self.peak_reserved = self.peak_reserved.max(self.reserved());
+                self.note_growth(false);
                 return Ok(Some(slab));
             }
+            self.note_growth(true);
         }
         Ok(None)
     }

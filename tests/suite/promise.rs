@@ -195,3 +195,25 @@ fn an_integrated_device_is_asked_for_pages_whatever_it_reports_as_free() {
     let made = (0..8).map_while(|seed| rig.filled(mib(4), seed, &stream).ok());
     assert_eq!(made.collect::<Vec<_>>().len(), 6);
 }
+
+#[test]
+fn a_refused_page_shows_that_the_device_is_full_though_the_budget_is_nearly_so() {
+    let simulator = Simulator::builder().memory(32 * MIB).integrated(true).build().unwrap();
+    let (first, second) = (on(&simulator, |it| it), on(&simulator, |it| it.budget(16 * MIB)));
+    let (its_stream, stream) = (first.stream(), second.stream());
+    let other = first.filled(mib(20), 1, &its_stream).unwrap();
+    let guard = other.read(&its_stream).unwrap();
+    // The device now has nothing left, and the budget has room for less than the request.
+    drop(second.filled(mib(12), 2, &stream).unwrap());
+    let Err(Error::OutOfMemory(report)) = second.filled(mib(14), 3, &stream) else { panic!() };
+    assert!(report.device_full, "{report}");
+
+    drop(guard);
+    drop(other);
+    let array = second.filled(mib(14), 3, &stream).unwrap();
+    second.check(&array, 3, &stream);
+    // Now that the device has given more, only the budget is in the way.
+    let _guard = array.read(&stream).unwrap();
+    let Err(Error::OutOfMemory(report)) = second.filled(mib(4), 4, &stream) else { panic!() };
+    assert!(!report.device_full, "{report}");
+}
