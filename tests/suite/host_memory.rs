@@ -11,6 +11,7 @@ use crate::support::{MIB, Rig, mib, pattern, tie};
 
 cases! {
     host_arrays_in_dead_cycles_are_collected,
+    slow_collections_do_not_let_host_garbage_pile_up,
     the_report_names_host_memory,
     staging_buffers_of_any_sizes_keep_little_more_than_the_largest,
     staging_buffers_of_alternating_sizes_settle,
@@ -45,6 +46,18 @@ fn host_arrays_in_dead_cycles_are_collected(backend: Backend) {
         }
     }
     assert_eq!(rig.rt.stats().reserved_bytes, 0);
+}
+
+fn slow_collections_do_not_let_host_garbage_pile_up(backend: Backend) {
+    let rig = Rig::with_budget(backend, 256 * MIB);
+    let heap = Heap::new();
+    let _attached = rig.rt.attach(&heap);
+    let _slow = rig.rt.attach_hook(|_| std::thread::sleep(Duration::from_millis(5)));
+    for _ in 0..1000 {
+        drop(tie(&heap, rig.rt.array(vec![0; mib(2)]).unwrap()));
+        assert!(rig.rt.stats().host_data_bytes <= 96 * MIB, "{:?}", rig.rt.stats());
+    }
+    assert!(rig.rt.stats().young_collections > 20);
 }
 
 fn the_report_names_host_memory(backend: Backend) {

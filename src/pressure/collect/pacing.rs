@@ -105,15 +105,19 @@ impl Ladder {
         let smallest = SMALLEST_COLLECTION_STEP.min(budget / 4);
         let doublings =
             (pacer.slow_in_a_row / SLOW_COLLECTIONS_PER_DOUBLING).min(MOST_STEP_DOUBLINGS);
-        let step = |pace: &Pace| smallest.max(pace.last.held / 2).saturating_mul(1 << doublings);
-        let mut device_step = step(&pacer.device);
+        let step = |pace: &Pace| smallest.max(pace.last.held / 2);
+        let relaxed = |pace: &Pace| step(pace).saturating_mul(1 << doublings);
+        // No budget stops host garbage, and freeing it is what makes a collection slow. So the
+        // host's step is doubled only while its memory is not growing.
+        let host_is_growing = host.held.saturating_sub(pacer.host.last.held) >= step(&pacer.host);
+        let host_step = if host_is_growing { step(&pacer.host) } else { relaxed(&pacer.host) };
+        let mut device_step = relaxed(&pacer.device);
         if deferred {
             // Leave it time to answer before the budget is full.
             let room = budget.saturating_sub(pacer.device.last.held);
             device_step = device_step.min(room / 2).max(smallest / CHECKS_PER_STEP);
         }
-        if !(pacer.device.is_due(device, device_step) || pacer.host.is_due(host, step(&pacer.host)))
-        {
+        if !(pacer.device.is_due(device, device_step) || pacer.host.is_due(host, host_step)) {
             return false;
         }
         let doubled = |pace: &Pace| pace.last.held > 2 * pace.survived_full + smallest;
