@@ -1,7 +1,9 @@
 //! Everything that can go wrong, each with its cause.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::info::ArrayInfo;
@@ -141,6 +143,24 @@ pub enum Error {
     /// The runtime was built before a `fork`, and this is the child.
     #[error("the runtime was built in the parent of this forked process")]
     Forked,
+
+    /// The closure of a [recipe](crate::Runtime::compute) failed, panicked or, under stress, gave
+    /// other bytes than before. A dropped array stays dropped, and its next guard tries again.
+    #[error("a recipe failed: {cause}")]
+    #[non_exhaustive]
+    Recipe {
+        /// What went wrong.
+        cause: Arc<str>,
+    },
+}
+
+/// The text that a panic was started with.
+pub(crate) fn panic_message(payload: Box<dyn Any + Send>) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message").to_owned();
+    // Even dropping what it panicked with may panic.
+    catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
+    text
 }
 
 std::thread_local! {
@@ -157,6 +177,17 @@ fn latest_conflict() -> String {
 }
 
 impl Error {
+    /// For a recipe's closure to return another library's error: `.map_err(Error::recipe)`.
+    pub fn recipe(cause: impl fmt::Display) -> Self {
+        Self::Recipe { cause: cause.to_string().into() }
+    }
+
+    /// Tells the caller of a borrow to recompute the array first. The program never sees it.
+    #[cold]
+    pub(crate) fn dropped() -> Self {
+        Self::recipe("the array is dropped")
+    }
+
     /// [`Error::Conflict`], with a note of what it is about.
     #[cold]
     pub(crate) fn conflict(subject: impl fmt::Display) -> Self {

@@ -9,6 +9,7 @@
 //! | choose a device and a budget | [`Runtime`], [`Builder`] |
 //! | hold data | [`Array`] |
 //! | run kernels and libraries on it | [`ReadGuard`], [`WriteGuard`], [`Stream`] |
+//! | recompute arrays rather than spill them | [`Runtime::compute`] |
 //! | overlap transfers with kernels | [`Staging`] |
 //! | hold arrays in objects that form cycles | [`Heap`], [`Gc`], [`Runtime::attach`] |
 //! | use another language's collector | [`Runtime::attach_hook`] |
@@ -30,6 +31,7 @@ mod error;
 mod info;
 pub mod inspect;
 mod interop;
+mod lineage;
 mod log;
 #[cfg(all(test, gpugc_loom))]
 mod loom_models;
@@ -59,7 +61,9 @@ pub use gpugc_collector::{
 pub use gpugc_derive::RuntimeTrace as Trace;
 pub use {bytemuck, cudarc};
 
-pub use self::array::{Array, Pin, ReadGuard, Reading, Wants, WeakArray, WriteGuard, Writing};
+pub use self::array::{
+    Array, Output, Outputs, Pin, ReadGuard, Reading, Wants, WeakArray, WriteGuard, Writing,
+};
 pub use self::error::{Error, OutOfMemory, Result};
 pub use self::info::{ArrayInfo, ResourceInfo, Stats};
 pub use self::inspect::{Report, Timeline};

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::shim::thread_local;
+use crate::tuning::DEEPEST_NESTED_RECOMPUTATION;
 
 /// Never zero, and never given to a second thread.
 pub(crate) type ThreadId = u64;
@@ -15,11 +16,19 @@ struct Local {
     holds: Cell<usize>,
     recency: Cell<u64>,
     allocated: Cell<usize>,
+    recomputations: Cell<usize>,
 }
 
 thread_local! {
-    static LOCAL: Local =
-        const { Local { id: Cell::new(0), holds: Cell::new(0), recency: Cell::new(0), allocated: Cell::new(0) } };
+    static LOCAL: Local = const {
+        Local {
+            id: Cell::new(0),
+            holds: Cell::new(0),
+            recency: Cell::new(0),
+            allocated: Cell::new(0),
+            recomputations: Cell::new(0),
+        }
+    };
 }
 
 #[inline(always)]
@@ -84,4 +93,26 @@ impl Drop for ThreadHold {
     fn drop(&mut self) {
         LOCAL.with(|local| local.holds.set(local.holds.get() - 1));
     }
+}
+
+/// Marks this thread as making a dropped array again.
+pub(crate) struct Recomputing(PhantomData<*const ()>);
+
+impl Recomputing {
+    /// `None` if so many are nested that the stack could overflow.
+    pub(crate) fn begin() -> Option<Self> {
+        let depth =
+            LOCAL.with(|local| local.recomputations.replace(local.recomputations.get() + 1));
+        Some(Self(PhantomData)).filter(|_| depth < DEEPEST_NESTED_RECOMPUTATION)
+    }
+}
+
+impl Drop for Recomputing {
+    fn drop(&mut self) {
+        LOCAL.with(|local| local.recomputations.set(local.recomputations.get() - 1));
+    }
+}
+
+pub(crate) fn is_recomputing() -> bool {
+    LOCAL.with(|local| local.recomputations.get() > 0)
 }

@@ -255,6 +255,13 @@ pub(crate) const ABANDONED_WORTH: f64 = 2.0;
 /// A dirty victim is copied both ways, but the way down is seldom the busier.
 pub(crate) const DIRTY_VICTIM_COST: f64 = 1.25;
 
+/// The cost of a victim whose recomputation takes as long as a spill.
+pub(crate) const RECOMPUTED_VICTIM_COST: f64 = 1.0;
+
+/// Victims that can be recomputed are told apart by their cost, down to a spill's halved one time
+/// fewer than this.
+pub(crate) const RECOMPUTED_COST_CLASSES: u8 = 6;
+
 /// A victim that is shorter than the wanted block costs this much more, since blocks must then move.
 pub(crate) const SHORT_VICTIM_COST: f64 = 1.5;
 
@@ -309,6 +316,61 @@ pub(crate) const RELOAD_INTERVALS_KEPT: usize = 8 * RELOAD_INTERVALS_PER_BUDGET;
 
 /// A program has stopped thrashing once no array has come back for this long.
 pub(crate) const THRASHING_MEMORY: Duration = Duration::from_secs(10);
+
+// Recipes
+
+/// A dirty array is dropped if recomputing takes less time than this many copies of it. A spill
+/// takes two, but those can overlap kernels and a recomputation cannot.
+pub(crate) const SPILL_COST: f64 = 1.0;
+
+/// The same for an array that is on the host already.
+pub(crate) const LOAD_COST: f64 = 0.5;
+
+/// Bounds the time that a quote takes, the length of a recomputation, and the dead values that one
+/// array keeps on record.
+pub(crate) const MOST_RECOMPUTED_STEPS: u32 = 64;
+
+/// A recipe counts as one step for each this many of its arrays.
+pub(crate) const OPERANDS_PER_STEP: usize = 8;
+
+/// An array is spilled if a step would need over one part in this many of the budget, since guards
+/// and pins may have taken the rest by then.
+pub(crate) const RECOMPUTED_STEP_SHARE: usize = 2;
+
+/// The host's work for one step, beside the closure's.
+pub(crate) const RECOMPUTED_STEP_OVERHEAD: Duration = Duration::from_micros(5);
+
+/// This many dead values are kept on record however few arrays there are.
+pub(crate) const DEAD_VALUES_KEPT: usize = 1024;
+
+/// Recomputations nest only if closures guard arrays that they own. This many take little of a small
+/// stack.
+pub(crate) const DEEPEST_NESTED_RECOMPUTATION: usize = 16;
+
+/// In bytes a second, until a spill has been timed. It is that of PCIe 5.
+pub(crate) const ASSUMED_LINK_SPEED: f64 = 50e9;
+
+/// How many spills are timed. The link's speed does not change.
+pub(crate) const LINK_SAMPLES: usize = 16;
+
+/// A shorter copy does not reach the link's full speed.
+pub(crate) const SMALLEST_TIMED_COPY: usize = 1 << 20;
+
+/// A recipe on fewer bytes takes about as long as timing it would, and is seldom worth a drop.
+pub(crate) const SMALLEST_TIMED_RECIPE: usize = 64 << 10;
+
+/// How many of a kind's latest times are kept.
+pub(crate) const KIND_SAMPLES: usize = 4;
+
+/// A kind is steady while its latest times are within this factor of each other.
+pub(crate) const STEADY_KIND_SPREAD: f32 = 2.0;
+
+/// One run in this many of a steady kind is timed, in case it changes.
+pub(crate) const TIMED_SHARE: usize = 32;
+
+/// Once there are this many kinds they are all forgotten, since sizes that never repeat would add
+/// more for ever.
+pub(crate) const MOST_KINDS: usize = 1 << 14;
 
 // Host memory
 

@@ -18,7 +18,8 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
     let mut state = header.try_lock_fast()?;
     let home = state.home;
     // A weak handle may have been upgraded before the lock was ours.
-    if header.handles() != 1 || state.extras.is_some() || !state.is_idle_and_ready(home, false) {
+    let is_plain = state.extras.is_none() && state.value.is_none();
+    if header.handles() != 1 || !is_plain || !state.is_idle_and_ready(home, false) {
         return None;
     }
     let Residency::Device(Block { span, len, .. }, ref mut contents) = state.residency else {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::Array;
 use super::guard::{ReadGuard, WriteGuard};
 use crate::error::Result;
-use crate::stream::{Access, BorrowRequest, RawGuard, RawGuards, Stream};
+use crate::stream::{Access, BorrowRequest, RawGuard, RawGuards, Shape, Stream};
 
 /// Asks [`Stream::guards`] for a [`ReadGuard`]. Made by [`Array::reading`].
 #[derive(Debug)]
@@ -62,16 +62,14 @@ impl Stream {
 
     #[cold]
     fn guards_slowly<W: Wants>(&self, wants: &W) -> Result<W::Guards<'_>> {
-        let mut list = List(SmallVec::new());
+        let mut list = List::default();
         wants.list(&mut list);
-        let mut opened = RawGuard::all(&list.0, self)?;
-        opened.reverse();
-        Ok(wants.build(&mut Stack(opened)))
+        Ok(W::build(&mut Stack::new(RawGuard::all(&list.requests, self)?, &list.shape)))
     }
 }
 
 /// What [`Stream::guards`] takes: a [`Reading`] or a [`Writing`], or a tuple, array or vector of
-/// such. The guards come back in the same shape. It cannot be implemented elsewhere.
+/// such, or `()`. The guards come back in the same shape. It cannot be implemented elsewhere.
 pub trait Wants {
     /// The guards.
     type Guards<'s>;
@@ -83,18 +81,46 @@ pub trait Wants {
     fn list<'a>(&'a self, list: &mut List<'a>);
 
     #[doc(hidden)]
-    fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s>;
+    fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s>;
 }
 
 #[allow(unreachable_pub, reason = "having no name outside seals `Wants`")]
-pub struct List<'a>(SmallVec<[BorrowRequest<'a>; 4]>);
+#[derive(Default)]
+pub struct List<'a> {
+    pub(crate) requests: SmallVec<[BorrowRequest<'a>; 4]>,
+    pub(crate) shape: Shape,
+}
+
+impl<'a> List<'a> {
+    #[inline]
+    pub(super) fn push<T: Pod>(&mut self, array: &'a Array<T>, access: Access) {
+        self.requests.push(array.want(access));
+        self.shape.push(array.len());
+    }
+}
 
 #[allow(unreachable_pub, reason = "having no name outside seals `Wants`")]
-pub struct Stack<'s>(RawGuards<'s>);
+pub struct Stack<'s, 'l> {
+    guards: smallvec::IntoIter<[RawGuard<'s>; 4]>,
+    shape: std::slice::Iter<'l, usize>,
+}
 
-impl<'s> Stack<'s> {
-    fn pop<T: Pod>(&mut self, array: &Array<T>) -> ReadGuard<'s, T> {
-        ReadGuard::new(self.0.pop().expect("one guard was opened for each want"), array.len())
+impl<'s, 'l> Stack<'s, 'l> {
+    /// The guards were opened for a [`List`] with this shape.
+    #[inline]
+    pub(crate) fn new(guards: RawGuards<'s>, shape: &'l [usize]) -> Self {
+        Self { guards: guards.into_iter(), shape: shape.iter() }
+    }
+
+    #[inline]
+    pub(super) fn next_len(&mut self) -> usize {
+        *self.shape.next().expect("each array and vector was listed with its length")
+    }
+
+    #[inline]
+    pub(super) fn pop<T: Pod>(&mut self) -> ReadGuard<'s, T> {
+        let raw = self.guards.next().expect("one guard was opened for each want");
+        ReadGuard::new(raw, self.next_len())
     }
 }
 
@@ -107,11 +133,11 @@ impl<T: Pod> Wants for Reading<'_, T> {
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
-        list.0.push(self.0.want(Access::Read));
+        list.push(self.0, Access::Read);
     }
 
-    fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s> {
-        opened.pop(self.0)
+    fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
+        opened.pop()
     }
 }
 
@@ -124,15 +150,11 @@ impl<T: Pod> Wants for Writing<'_, T> {
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
-        list.0.push(self.array.want(if self.overwrite {
-            Access::Overwrite
-        } else {
-            Access::Write
-        }));
+        list.push(self.array, if self.overwrite { Access::Overwrite } else { Access::Write });
     }
 
-    fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s> {
-        WriteGuard(opened.pop(self.array))
+    fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
+        WriteGuard(opened.pop())
     }
 }
 
@@ -145,11 +167,12 @@ impl<W: Wants> Wants for Vec<W> {
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
+        list.shape.push(self.len());
         self.iter().for_each(|wants| wants.list(list));
     }
 
-    fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s> {
-        self.iter().map(|wants| wants.build(opened)).collect()
+    fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
+        (0..opened.next_len()).map(|_| W::build(opened)).collect()
     }
 }
 
@@ -166,33 +189,35 @@ impl<W: Wants, const N: usize> Wants for [W; N] {
         self.iter().for_each(|wants| wants.list(list));
     }
 
-    fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s> {
-        self.each_ref().map(|wants| wants.build(opened))
+    fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
+        std::array::from_fn(|_| W::build(opened))
     }
 }
 
 macro_rules! tuples {
-    ($(($($part:ident $field:tt),+))+) => {$(
-        impl<$($part: Wants),+> Wants for ($($part,)+) {
-            type Guards<'s> = ($($part::Guards<'s>,)+);
+    ($(($($part:ident $field:tt),*))+) => {$(
+        #[allow(unused_variables, clippy::unused_unit, reason = "the first has no parts")]
+        impl<$($part: Wants),*> Wants for ($($part,)*) {
+            type Guards<'s> = ($($part::Guards<'s>,)*);
 
             #[inline(always)]
             fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-                Some(($(self.$field.try_fast(stream)?,)+))
+                Some(($(self.$field.try_fast(stream)?,)*))
             }
 
             fn list<'a>(&'a self, list: &mut List<'a>) {
-                $(self.$field.list(list);)+
+                $(self.$field.list(list);)*
             }
 
-            fn build<'s>(&self, opened: &mut Stack<'s>) -> Self::Guards<'s> {
-                ($(self.$field.build(opened),)+)
+            fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
+                ($($part::build(opened),)*)
             }
         }
     )+};
 }
 
 tuples! {
+    ()
     (A 0, B 1)
     (A 0, B 1, C 2)
     (A 0, B 1, C 2, D 3)

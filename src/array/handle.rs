@@ -132,7 +132,7 @@ impl Handle {
     /// Another handle, if the array of that generation still has one.
     pub(super) fn revive(header: Arc<ArrayHeader>, generation: u64) -> Option<Self> {
         let state = header.lock();
-        if state.generation != generation || header.handles() == 0 {
+        if state.generation != generation || header.handles() == state.recomputations_using() {
             return None;
         }
         header.handles.fetch_add(1, Relaxed);

@@ -94,7 +94,7 @@ impl Pin {
         }
         let (header, range) = (&self.header, self.range.clone());
         let want = BorrowRequest { header, range, access: self.access, purpose };
-        let mut borrow = Borrow::for_pin(&want, &stream_state)?;
+        let mut borrow = Borrow::for_pin(&want, stream)?;
         borrow.commit();
         let user = User { borrow, stream_state: Arc::clone(&stream_state), waited };
         match named {

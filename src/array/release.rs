@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::Array;
 use crate::error::{Error, Result};
 use crate::memory::{Announcement, Detour, Effort, WaitState};
-use crate::stream::Stream;
+use crate::stream::{Access, BorrowRequest, Stream};
 use crate::tuning::MOST_ANNOUNCED_STEPS;
 
 impl<T: Pod> Array<T> {
@@ -45,7 +45,8 @@ impl<T: Pod> Array<T> {
 
     /// Whether the array has a block on the device at this moment.
     pub fn is_resident(&self) -> bool {
-        self.handle.lock_unless_forked().is_some_and(|state| state.block().is_some())
+        let state = self.handle.lock_unless_forked();
+        state.is_some_and(|state| state.block().is_some() && !state.is_retained())
     }
 
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
@@ -53,7 +54,11 @@ impl<T: Pod> Array<T> {
     /// to join it, at most until the array is needed.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
         let memory = &self.handle.memory;
-        stream.state(memory)?.make_resident(&self.handle, &mut WaitState::new(memory), Effort::Full)
+        let (stream_state, wait) = (stream.state(memory)?, &mut WaitState::new(memory));
+        let whole = BorrowRequest { range: 0..usize::MAX, ..self.want(Access::Read) };
+        stream.with_recomputed(&[whole], || {
+            stream_state.make_resident(&self.handle, wait, Effort::Full)
+        })
     }
 
     /// Says when the whole array will be used, so that eviction and prefetching need not guess.
@@ -89,11 +94,12 @@ impl<T: Pod> Array<T> {
 
     /// Starts moving the whole array to the host, whether or not automatic eviction is on. Returns
     /// whether it is now off the device: a guard, pin or graph keeps it there. Small arrays go in
-    /// batches, as for [`prefetch`](Self::prefetch).
+    /// batches, as for [`prefetch`](Self::prefetch). One that is cheaper to
+    /// [recompute](crate::Runtime::compute) is dropped.
     pub fn evict(&self) -> Result<bool> {
         let memory = &self.handle.memory;
         memory.driver().check()?;
-        if self.handle.lock_settled().residency.is_freed() {
+        if self.handle.lock_settled().is_freed() {
             return Err(Error::Freed);
         }
         memory.evict(&self.handle)

@@ -113,12 +113,9 @@ impl Driver {
     pub(crate) fn contain(&self, what: &'static str, code: impl FnOnce()) {
         crate::sync::assert_no_lock_is_held();
         if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
-            let text = payload.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+            let text = crate::error::panic_message(payload);
             self.cleanup_errors.increment();
             crate::log::cleanup_error(&format_args!("{what} panicked: {text:?}"));
-            // Even dropping what it panicked with may panic.
-            catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
         }
     }
 

@@ -30,6 +30,12 @@ pub struct ArrayInfo {
     pub pinned: bool,
     /// How often it has been loaded again after a shortage evicted it.
     pub reloads: u64,
+    /// How often its [recipe](crate::Runtime::compute) has made it again.
+    pub recomputations: u64,
+    /// Whether it takes no memory, since its recipe can make it again.
+    pub dropped: bool,
+    /// Whether the program is done with it, and it is kept only as the input of a dropped array.
+    pub retained: bool,
 }
 
 impl fmt::Display for ArrayInfo {
@@ -38,14 +44,20 @@ impl fmt::Display for ArrayInfo {
         // Quoted and escaped, so that a label cannot pass for anything else in a log.
         self.label.iter().try_for_each(|label| write!(f, " {label:?}"))?;
         write!(f, " from {}", self.source.escape_debug())?;
-        let notes =
-            [(self.guarded, "guarded"), (self.pinned, "pinned"), (!self.resident, "on the host")];
+        let notes = [
+            (self.guarded, "guarded"),
+            (self.pinned, "pinned"),
+            (!self.resident && !self.dropped, "on the host"),
+            (self.dropped, "dropped"),
+            (self.retained, "retained for a recipe"),
+        ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
-        match self.reloads {
+        let returns = [("reloaded", self.reloads), ("recomputed", self.recomputations)];
+        returns.into_iter().try_for_each(|(how, times)| match times {
             0 => Ok(()),
-            1 => write!(f, ", reloaded once"),
-            times => write!(f, ", reloaded {times} times"),
-        }
+            1 => write!(f, ", {how} once"),
+            _ => write!(f, ", {how} {times} times"),
+        })
     }
 }
 

@@ -64,4 +64,6 @@ pub struct Stats {
     pub working_set_bytes: usize,
     /// Device memory given back to the driver, in total.
     pub returned_bytes: usize,
+    /// Made again by [recipes](crate::Runtime::compute), missing inputs included, in total.
+    pub recomputed_bytes: usize,
 }

@@ -49,6 +49,15 @@ pub struct Report {
     pub garbage_host_bytes: usize,
     /// The arrays that have most often been evicted and come back.
     pub most_reloaded: Vec<ArrayInfo>,
+    /// The arrays that [recipes](Runtime::compute) have made again most often.
+    pub most_recomputed: Vec<ArrayInfo>,
+    /// The part of `off_device_bytes` that takes no memory, since recipes can make it again.
+    pub dropped_bytes: usize,
+    /// The live bytes of arrays that the program is done with, and that dropped arrays need.
+    pub retained_bytes: usize,
+    /// The contents, present and past, that recipes have made or read and that are still on record.
+    /// Each takes a few hundred bytes of host memory, and what its closure owns.
+    pub recipe_values: usize,
 }
 
 /// Something that takes memory: the device's, unless the explanation says the host's.
@@ -85,6 +94,8 @@ pub enum CauseKind {
     /// Host memory of live arrays that no one root retains, and of the pools for spills and
     /// transfers.
     Host,
+    /// Arrays that the program is done with, and that dropped arrays need as inputs.
+    Recipes,
 }
 
 impl Runtime {
@@ -98,14 +109,22 @@ impl Runtime {
         let mut report =
             Report { device: self.device_name().into(), stats: self.stats(), ..Report::default() };
         report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block() {
-            None => report.off_device_bytes += state.capacity,
+            None => {
+                report.off_device_bytes += state.capacity;
+                report.dropped_bytes += if state.is_dropped() { state.capacity } else { 0 };
+            }
             Some(_) if state.is_pinned() => report.pinned_bytes += state.capacity,
             Some(_) if !state.borrows.is_empty() => report.guarded_bytes += state.capacity,
+            Some(_) if state.is_retained() => report.retained_bytes += state.capacity,
             Some(_) => {}
         });
         if report.stats.evicted_bytes > 0 {
             report.most_reloaded = memory.most_reloaded_arrays(LARGEST_LISTED);
         }
+        if report.stats.recomputed_bytes > 0 {
+            report.most_recomputed = memory.most_recomputed_arrays(LARGEST_LISTED);
+        }
+        report.recipe_values = memory.lineage.value_count();
         let survey = super::retainers::survey(self);
         (report.garbage_bytes, report.garbage_arrays) =
             (survey.garbage_bytes, survey.garbage_arrays);
@@ -141,7 +160,16 @@ fn causes(report: &Report) -> Vec<Cause> {
         "live arrays held by the program's handles, by pins and graphs, or by several roots"
     };
     causes.extend([
-        cause(CauseKind::Handles, report.stats.live_bytes.saturating_sub(in_heaps), handles),
+        cause(
+            CauseKind::Handles,
+            report.stats.live_bytes.saturating_sub(in_heaps + report.retained_bytes),
+            handles,
+        ),
+        cause(
+            CauseKind::Recipes,
+            report.retained_bytes,
+            "dead inputs that dropped arrays need; pressure or `perform_gc` evicts them",
+        ),
         cause(
             CauseKind::DeadCycles,
             report.garbage_bytes,
@@ -222,10 +250,15 @@ impl fmt::Display for Report {
             ("  arrays' data", stats.host_data_bytes),
             ("  spills", stats.spilled_bytes),
             ("  in dead cycles", self.garbage_host_bytes),
-            ("on the host only", self.off_device_bytes),
+            ("on the host only", self.off_device_bytes - self.dropped_bytes),
             ("evicted in all", stats.evicted_bytes),
             ("loaded in all", stats.loaded_bytes),
         ] {
+            writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
+        }
+        let of_recipes =
+            [("dropped", self.dropped_bytes), ("recomputed in all", stats.recomputed_bytes)];
+        for (name, bytes) in of_recipes.into_iter().filter(|&(_, bytes)| bytes > 0) {
             writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
         }
         if let (Some(bytes), Some(growth)) = (self.foreign_bytes, self.foreign_growth) {
@@ -246,6 +279,7 @@ impl fmt::Display for Report {
             )?;
         }
         section(f, "Most often reloaded", &self.most_reloaded)?;
+        section(f, "Most often recomputed", &self.most_recomputed)?;
         section(f, "Resources", &self.resources)?;
         section(f, "Largest arrays", &self.largest)?;
         section(f, "Where it went", &self.causes)

@@ -92,6 +92,12 @@ impl Borrows {
             || self.more.as_ref().is_some_and(|more| more.pins_and_graphs > 0)
     }
 
+    /// Whether any of them could write. A graph's record does not say.
+    pub(crate) fn may_write(&self) -> bool {
+        self.groups().any(|group| group.writes)
+            || self.has_pin_or_graph() && self.iter().any(|it| it.holder == Holder::Graph)
+    }
+
     /// The groups of the open guards and pins. One may come twice.
     pub(crate) fn groups(&self) -> impl Iterator<Item = Group> {
         self.clashing(0..usize::MAX, true)

@@ -13,7 +13,7 @@ use crate::info::ArrayInfo;
 impl ArrayHeader {
     /// Whether it is a live array that holds memory, on the device or the host.
     pub(crate) fn holds_data(&self, state: &ArrayState) -> bool {
-        let alive = self.handles() > 0 || !state.borrows.is_empty();
+        let alive = self.is_owned(state) || !state.borrows.is_empty();
         alive && state.capacity > 0 && !matches!(state.residency, Residency::Freed)
     }
 
@@ -32,6 +32,9 @@ impl ArrayHeader {
             guarded: state.borrows.iter().any(|record| matches!(record.holder, Holder::Guard(_))),
             pinned: state.is_pinned(),
             reloads: state.extras.as_ref().map_or(0, |extras| extras.reloads),
+            recomputations: state.extras.as_ref().map_or(0, |extras| extras.recomputations),
+            dropped: state.is_dropped(),
+            retained: state.is_retained(),
         }
     }
 }
@@ -54,6 +57,14 @@ impl DeviceState {
         self.top_arrays(count, |state| {
             Some((state.extras.as_ref()?.reloads, state.capacity))
                 .filter(|&(reloads, _)| reloads > 0)
+        })
+    }
+
+    /// The arrays that have been recomputed most often, and of those the largest.
+    pub(crate) fn most_recomputed_arrays(&self, count: usize) -> Vec<ArrayInfo> {
+        self.top_arrays(count, |state| {
+            Some((state.extras.as_ref()?.recomputations, state.capacity))
+                .filter(|&(times, _)| times > 0)
         })
     }
 

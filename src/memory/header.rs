@@ -1,6 +1,6 @@
 //! An array's header, and where it goes when the array dies.
 //!
-//! An array lives while it has a handle or a borrow; the header's `Arc` only keeps the header's
+//! An array lives while it has a handle or a borrow, or is retained for a recipe; the header's `Arc` only keeps the header's
 //! memory. Handles and borrows share one strong reference, a [`HeaderRef`], and the last of them
 //! releases it. The count of handles reaches zero only under the array's lock, so exactly one
 //! thread sees the death.
@@ -49,18 +49,34 @@ pub(crate) struct ArrayHeader {
 
 impl ArrayHeader {
     pub(crate) fn new(memory: &Arc<DeviceState>) -> Arc<Self> {
-        memory.table.insert(|index, generation| Self {
-            memory: Arc::clone(memory),
-            index,
-            last_span: AtomicU32::new(0),
-            handles: AtomicUsize::new(0),
-            recency: AtomicU64::new(0),
-            source: AtomicPtr::default(),
-            state: Mutex::new(
-                Rank::Array,
-                ArrayState::new(generation, memory.own_streams.moves, memory.guarded.lists_all()),
-            ),
+        Self::with_state(memory, |_| ())
+    }
+
+    /// A new header, whose state is prepared before any other thread can find it.
+    pub(super) fn with_state(
+        memory: &Arc<DeviceState>,
+        prepare: impl FnOnce(&mut ArrayState),
+    ) -> Arc<Self> {
+        memory.table.insert(|index, generation| {
+            let mut state =
+                ArrayState::new(generation, memory.own_streams.moves, memory.guarded.lists_all());
+            prepare(&mut state);
+            Self {
+                memory: Arc::clone(memory),
+                index,
+                last_span: AtomicU32::new(0),
+                handles: AtomicUsize::new(0),
+                recency: AtomicU64::new(0),
+                source: AtomicPtr::default(),
+                state: Mutex::new(Rank::Array, state),
+            }
         })
+    }
+
+    /// Runs `visit` under the lock. It logs nothing, and changes nothing that the fast path caches.
+    #[inline]
+    pub(crate) fn with_state_unchanged<R>(&self, visit: impl FnOnce(&mut ArrayState) -> R) -> R {
+        visit(&mut self.state.lock_silently())
     }
 
     #[inline(always)]
@@ -240,8 +256,11 @@ impl HeaderRef {
     /// # Safety
     ///
     /// The caller has held this lock, the array's own, since it gave up the array's last handle or
-    /// borrow. It does not use `self` again.
+    /// borrow, or found it retained with neither. It does not use `self` again.
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
+        if state.value.is_some() && state.retain_if_needed(self.index, &self.memory) {
+            return;
+        }
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.

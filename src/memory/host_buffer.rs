@@ -39,6 +39,21 @@ impl<M: Deref<Target = DeviceState>> HostBuffer<M> {
         Ok(NonNull::slice_from_raw_parts(first, len))
     }
 
+    /// Zero if it is empty.
+    pub(crate) fn address(&self) -> Address {
+        self.fenced.as_ref().map_or(0, |fenced| fenced.block.address)
+    }
+
+    /// Whether kernels can reach it.
+    pub(crate) fn is_page_locked(&self) -> bool {
+        self.fenced.is_none() || self.memory.staging.is_page_locked(self.address())
+    }
+
+    /// Notes work on the buffer that follows all earlier work on it.
+    pub(crate) fn note_work(&mut self, stamp: Stamp) {
+        self.fenced.iter_mut().for_each(|fenced| fenced.fences = stamp.into());
+    }
+
     /// Queues a copy between the buffer's first `len` bytes and the device.
     ///
     /// # Safety

@@ -92,6 +92,7 @@ impl Backing {
                 memory.traffic.host_data.now.fetch_sub((*data).as_ref().len(), Relaxed);
             }
             Self::Spill(spill) => memory.spills.release(*spill),
+            Self::Recipe => {}
         }
     }
 }

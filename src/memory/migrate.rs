@@ -15,10 +15,12 @@ use super::host_buffer::upload_slice;
 use super::residency::{Backing, Contents, Residency};
 use super::state::ArrayState;
 use crate::backend::{Direction, Transfer};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::lineage::{Place, Price, Timed};
 use crate::log::{DeferredLogs, event};
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Block, Fenced, Space, SpanId};
+use crate::spill::Spill;
 use crate::sync::{MutexGuard, Rank, Ranked};
 use crate::tuning::LARGEST_BATCHED_COPY;
 
@@ -89,6 +91,7 @@ fn upload(
         Backing::Spill(spill) => unsafe {
             memory.spills.copy(Direction::Up, spill, block.address, stream, order)
         },
+        Backing::Recipe => Err(Error::dropped()),
     });
     memory.traffic.loading.fetch_sub(1, Relaxed);
     let stamp = if is_small { order.stamp(stream) } else { order.stamp_eagerly(stream) };
@@ -128,12 +131,10 @@ impl ArrayState {
         Fenced { block, fences }: Fenced,
         memory: &DeviceState,
     ) {
-        if let Some(extras) = &mut self.extras
-            && let Some(evicted_in) = extras.evicted_in.take()
-        {
-            extras.reloads += 1;
-            memory.reloads.lock().note_reload(block.len, evicted_in);
+        if self.note_return(memory) {
+            self.extras.iter_mut().for_each(|extras| extras.reloads += 1);
         }
+        self.value.into_iter().for_each(|value| memory.lineage.set_place(value, Place::Device));
         let overdrawn =
             matches!(&backing, Backing::Spill(spill) if memory.spills.is_overdrawn(spill));
         self.residency = Residency::Device(block, Contents::Clean(backing));
@@ -143,32 +144,56 @@ impl ArrayState {
         self.usage.writes = fences;
     }
 
+    /// Returns whether it is coming back after a shortage evicted it.
+    pub(super) fn note_return(&mut self, memory: &DeviceState) -> bool {
+        let evicted_in = self.extras.as_mut().and_then(|extras| extras.evicted_in.take());
+        evicted_in.map(|time| memory.reloads.lock().note_reload(self.capacity, time)).is_some()
+    }
+
     /// Copies a dirty array with no borrows to a spill, which makes it clean. The spill may go
     /// `overdraft` bytes past the limit.
     pub(crate) fn write_back(&mut self, overdraft: usize, memory: &DeviceState) -> Result<()> {
-        let Residency::Device(block, contents @ Contents::Dirty) = &mut self.residency else {
-            return Ok(());
-        };
-        if !self.borrows.is_empty() {
-            return Ok(());
+        if self.is_dirty() && self.borrows.is_empty() {
+            let spill = self.copy_to_spill(overdraft, memory)?;
+            if let Residency::Device(_, contents) = &mut self.residency {
+                *contents = Contents::Clean(Backing::Spill(spill));
+            }
         }
-        let (order, down, len) = (&memory.order, memory.own_streams.down, block.len);
+        Ok(())
+    }
+
+    /// Queues a copy of a resident array that nothing is writing.
+    pub(super) fn copy_to_spill(
+        &mut self,
+        overdraft: usize,
+        memory: &DeviceState,
+    ) -> Result<Box<Spill>> {
+        let &Block { address, len, .. } = self.block().ok_or(Error::Freed)?;
+        let (order, down) = (&memory.order, memory.own_streams.down);
         let mut spill = memory.spills.reserve(len, overdraft, order)?;
-        // SAFETY: the stream is behind the writes to the block, which is stamped below.
-        let saved = order.wait_all(down, &self.usage.writes).and_then(|()| unsafe {
-            memory.spills.copy(Direction::Down, &mut spill, block.address, down, order)
+        let saved = order.wait_all(down, &self.usage.writes).and_then(|()| {
+            let timing = memory.lineage.time_copy(len, down, order);
+            // SAFETY: the stream is behind the writes to the block, which is stamped below.
+            let copied =
+                unsafe { memory.spills.copy(Direction::Down, &mut spill, address, down, order) };
+            let timed = copied.is_ok().then_some(Timed::Copy(len));
+            timing.into_iter().for_each(|it| memory.lineage.end_timing(it, timed, down, order));
+            copied
         });
         self.usage.read(order.stamp(down), saved.is_ok());
         if len > LARGEST_BATCHED_COPY {
             order.stamp_eagerly(down);
         }
-        *contents = Contents::Clean(Backing::Spill(Box::new(spill)));
-        saved.inspect_err(|_| self.residency.drop_backing(memory))?;
+        if let Err(error) = saved {
+            memory.spills.release(spill);
+            return Err(error);
+        }
         memory.traffic.written_back.fetch_add(len as u64, Relaxed);
-        Ok(())
+        Ok(Box::new(spill))
     }
 
-    /// Gives up the block of an array with no borrows, after [writing it back](Self::write_back).
+    /// Gives up the block of an array with no borrows. It is dropped if recomputing is the cheaper
+    /// way back, or the only one, and otherwise [written back](Self::write_back).
     pub(crate) fn evict(
         &mut self,
         overdraft: usize,
@@ -177,12 +202,27 @@ impl ArrayState {
         if self.block().is_none() || !self.borrows.is_empty() {
             return Ok(None);
         }
-        self.write_back(overdraft, memory)?;
-        event!(DEBUG, "evict", bytes = self.capacity);
+        let block = match self.drop_contents(self.price_of_copies(), memory) {
+            Some(block) => Some(block),
+            None => self.spill(overdraft, memory).or_else(|error| match error {
+                Error::OutOfHostMemory { .. } => {
+                    self.drop_contents(Price::Any, memory).map(Some).ok_or(error)
+                }
+                _ => Err(error),
+            })?,
+        };
         memory.traffic.evicted.fetch_add(self.capacity as u64, Relaxed);
         if let Some(extras) = &mut self.extras {
             extras.evicted_in = None;
         }
+        Ok(block)
+    }
+
+    fn spill(&mut self, overdraft: usize, memory: &DeviceState) -> Result<Option<Fenced>> {
+        // The program cannot drop a retained array to make room, so that must not be in the way.
+        self.write_back(if self.is_retained() { usize::MAX } else { overdraft }, memory)?;
+        event!(DEBUG, "evict", bytes = self.capacity);
+        self.value.into_iter().for_each(|value| memory.lineage.set_place(value, Place::Host));
         Ok(self.take_block())
     }
 

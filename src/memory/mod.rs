@@ -19,9 +19,10 @@ mod residency;
 mod state;
 mod stats;
 mod usage;
+mod values;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashSet;
 
@@ -39,8 +40,10 @@ use self::reloads::Reloads;
 pub(crate) use self::request::{ArrayUse, BlockAllocator, Effort, Request, Uses, WaitState};
 pub(crate) use self::residency::{Backing, Contents, Residency};
 pub(crate) use self::state::{Announcement, ArrayState, FastPathState};
+pub(crate) use self::values::StepHandle;
 use crate::backend::Driver;
 use crate::error::Result;
+use crate::lineage::Lineage;
 use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
@@ -92,6 +95,7 @@ pub(crate) struct DeviceState {
     pub(crate) reloads: Box<Mutex<Reloads>>,
     /// The arrays whose announcements the eviction policy has yet to read.
     pub(crate) announced: Box<Mutex<FxHashSet<ArrayIndex>>>,
+    pub(crate) lineage: Box<Lineage>,
     pub(crate) timeline: Option<Box<TimelineRecorder>>,
     log: Option<Box<AllocationLog>>,
     pool: Mutex<Pool>,
@@ -108,6 +112,7 @@ pub(crate) struct Traffic {
     pub(crate) loaded: AtomicU64,
     pub(crate) prefetched: AtomicU64,
     pub(crate) written_back: AtomicU64,
+    pub(crate) recomputed: AtomicU64,
     /// The sum of `loaded` and `written_back` when [`DeviceState::evict`] last dropped clean spills.
     copied_at_last_drop: AtomicU64,
     pub(crate) host_data: HostDataBytes,
@@ -140,7 +145,7 @@ impl DeviceState {
         nurseries.add(own_streams.down);
         let admission = AdmissionQueue::new();
         admission.detours.set(Detour::Logging, log.as_ref().is_some_and(|log| log.has_uses));
-        Ok(Arc::new(Self {
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| Self {
             order,
             table: Table::new(),
             nurseries,
@@ -152,6 +157,7 @@ impl DeviceState {
             traffic: Traffic::default(),
             reloads: Box::new(Mutex::with_default(Rank::Reloads)),
             announced: Box::new(Mutex::with_default(Rank::Announced)),
+            lineage: Box::new(Lineage::new(this.clone(), limits.budget)),
             timeline: timeline.then(|| Box::new(TimelineRecorder::new())),
             log: log.map(Box::new),
             pool: Mutex::new(Rank::Pool, Pool::new(Pages::new(limits))),
@@ -259,6 +265,7 @@ impl Drop for DeviceState {
             return;
         }
         self.with_log(|log, driver| log.close(driver));
+        self.lineage.destroy_timers(self.driver());
         // SAFETY: every stream's work has finished, and no handle is left to start more.
         unsafe {
             self.pool().pages.release_all(&self.order);

@@ -37,11 +37,13 @@ pub(crate) enum Contents {
     Freed,
 }
 
-/// A copy of an array's contents that is not on the device.
+/// Where an array's contents can be had from, other than the device.
 pub(crate) enum Backing {
     /// The data that the array was made from.
     Original(Box<dyn AsRef<[u8]> + Send>),
     Spill(Box<Spill>),
+    /// The array is dropped, and the recipe of its value makes the contents again.
+    Recipe,
 }
 
 impl Contents {

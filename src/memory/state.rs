@@ -11,6 +11,7 @@ use super::DeviceState;
 use super::borrows::{BorrowRecord, Borrows, RecordIndex};
 use super::residency::{Backing, Contents, Residency};
 use super::usage::Usage;
+use crate::lineage::ValueId;
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Block, Fenced};
 use crate::sync::Mutex;
@@ -25,6 +26,8 @@ pub(crate) struct ArrayState {
     pub(crate) listed_as_guarded: bool,
     /// The length of its block, whether or not it has one now.
     pub(crate) capacity: usize,
+    /// Its contents in the lineage, if a recipe made or read them.
+    pub(crate) value: Option<ValueId>,
     pub(crate) residency: Residency,
     pub(crate) usage: Usage,
     /// Tells the array from earlier and later ones that have this header.
@@ -46,6 +49,12 @@ pub(crate) struct Extras {
     pub(crate) evicted_in: Option<u64>,
     /// How often it has come back after that.
     pub(crate) reloads: u64,
+    /// How often a recipe has made it again.
+    pub(crate) recomputations: u64,
+    pub(super) is_retained: bool,
+    pub(super) recomputations_using: usize,
+    /// The value that its latest write took from it, and [`Usage::stamps`] at that moment.
+    pub(super) replaced: Option<(ValueId, u32)>,
 }
 
 /// What the program has said about an array's coming uses.
@@ -78,6 +87,7 @@ impl ArrayState {
             fast_path: FastPathState::UNCHECKED,
             listed_as_guarded,
             capacity: 0,
+            value: None,
             residency: Residency::Blank,
             usage: Usage::default(),
             generation,
@@ -105,7 +115,7 @@ impl ArrayState {
         match self.residency.backing() {
             Some(Backing::Original(data)) => (**data).as_ref().len(),
             Some(Backing::Spill(_)) => self.capacity,
-            None => 0,
+            Some(Backing::Recipe) | None => 0,
         }
     }
 
@@ -145,6 +155,11 @@ impl ArrayState {
         self.extras.as_ref()?.announcement.as_ref()
     }
 
+    /// Whether `unsafe_free` or `discard` has given up its contents, as far as the program can tell.
+    pub(crate) fn is_freed(&self) -> bool {
+        self.residency.is_freed() || self.is_retained()
+    }
+
     /// Whether a pin or a graph holds it.
     pub(crate) fn is_pinned(&self) -> bool {
         self.borrows.has_pin_or_graph()
@@ -168,6 +183,13 @@ impl ArrayState {
 
     /// Carries out `unsafe_free` or, without `keep_original`, `discard`.
     pub(crate) fn free(&mut self, keep_original: bool, owner: ArrayIndex, memory: &DeviceState) {
+        // A recomputation on the host leaves data that the program never gave.
+        let keep_original = keep_original
+            && matches!(self.residency.backing(), Some(Backing::Original(_)))
+            && self.extras.as_ref().is_none_or(|it| it.recomputations == 0 && !it.is_retained);
+        if !keep_original && self.retain_if_needed(owner, memory) {
+            return;
+        }
         self.residency.free(keep_original, memory);
         if self.block().is_none() {
             memory.with_log(|log, driver| log.freed(owner, driver));

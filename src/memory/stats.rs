@@ -36,6 +36,7 @@ impl DeviceState {
             loaded_bytes: self.traffic.loaded.load(Relaxed) as usize,
             prefetched_bytes: self.traffic.prefetched.load(Relaxed) as usize,
             written_back_bytes: self.traffic.written_back.load(Relaxed) as usize,
+            recomputed_bytes: self.traffic.recomputed.load(Relaxed) as usize,
             thrashing: working_set.is_some(),
             working_set_bytes: working_set
                 .map_or(0, |bytes| bytes.next_multiple_of(pages.limits.page) + pages.charges.now()),

@@ -26,7 +26,7 @@ fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
             BlockUse::GuardedHere
         } else if !state.borrows.is_empty() {
             BlockUse::GuardedElsewhere
-        } else if header.handles() > 0 {
+        } else if header.is_owned(state) {
             BlockUse::Idle
         } else {
             BlockUse::InFlux
@@ -37,7 +37,7 @@ fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
 
 /// As [`use_of`] giving [`BlockUse::Idle`], in a time that does not grow with the array's guards.
 pub(super) fn is_idle(memory: &DeviceState, occupant: &Occupant) -> bool {
-    memory.with_header(occupant, |header, state| state.borrows.is_empty() && header.handles() > 0)
+    memory.with_header(occupant, |header, state| state.borrows.is_empty() && header.is_owned(state))
         == Some(true)
 }
 

@@ -51,6 +51,7 @@ impl Ladder {
         let collected = self.collect(Extent::Complete, &mut attempt);
         self.resources.drop_all_unused();
         order.stop_closed();
+        memory.evict_retained()?;
         let mut pool = memory.pool();
         let before = pool.pages.reserved();
         let bypass = memory.nurseries.bypass();
@@ -119,6 +120,7 @@ impl Ladder {
             memory.detours().set(Detour::Learning, false);
         }
         pool.pages.limits = limits;
+        memory.lineage.set_budget(limits.budget);
         memory.reloads.lock().restart();
         Ok(())
     }

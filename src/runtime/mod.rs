@@ -1,6 +1,7 @@
 //! The runtime: the public calls.
 
 mod builder;
+mod compute;
 mod embedding;
 mod environment;
 mod streams;
@@ -19,7 +20,7 @@ use crate::array::{Array, Pin};
 use crate::backend::cuda::CudaDevice;
 use crate::error::Result;
 use crate::info::Stats;
-use crate::memory::DeviceState;
+use crate::memory::{DeviceState, Source};
 use crate::pressure::{GcReport, Ladder, ResourceOwner};
 use crate::resource::Resources;
 use crate::space::Fit;
@@ -120,8 +121,18 @@ impl Runtime {
     #[inline(always)]
     #[track_caller]
     fn allocate<T: Pod>(&self, len: usize, fit: Fit, stream: &Stream) -> Result<Array<T>> {
+        self.allocate_for(Location::caller(), len, fit, stream)
+    }
+
+    #[inline(always)]
+    fn allocate_for<T: Pod>(
+        &self,
+        source: Source,
+        len: usize,
+        fit: Fit,
+        stream: &Stream,
+    ) -> Result<Array<T>> {
         self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
-        let source = Location::caller();
         if self.memory().timeline.is_some() {
             return self.sampled(move || Array::allocate(self.memory(), len, fit, stream, source));
         }

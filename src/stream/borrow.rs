@@ -8,9 +8,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::fast_path;
 use super::load::UnusedBlock;
 use super::state::{StreamState, StreamUse, ThreadStream};
+use super::{Stream, fast_path};
 use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::memory::{
@@ -18,8 +18,10 @@ use crate::memory::{
     Request, WaitState,
 };
 use crate::order::StreamRef;
+use crate::shim::sleep;
 use crate::space::Fenced;
 use crate::thread;
+use crate::tuning::SHORTEST_NAP;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -37,6 +39,8 @@ pub(crate) enum Purpose {
     PinWithoutWaiting,
     /// A guard for a graph's launch, which goes ahead even if the array has been freed since.
     Launch,
+    /// A guard for a step of a recomputation, which may read an array that is retained.
+    Recompute,
 }
 
 pub(crate) struct BorrowRequest<'a> {
@@ -48,6 +52,22 @@ pub(crate) struct BorrowRequest<'a> {
 }
 
 impl BorrowRequest<'_> {
+    pub(super) fn finds_freed(&self, state: &ArrayState) -> bool {
+        match self.purpose {
+            Purpose::Guard | Purpose::Pin => state.is_freed(),
+            Purpose::Recompute => state.residency.is_freed(),
+            Purpose::PinWithoutWaiting | Purpose::Launch => false,
+        }
+    }
+
+    /// Whether an array that is off the device must be brought back for this. A graph may never run,
+    /// so its overwrite must not lose the contents.
+    pub(super) fn needs_contents(&self, state: &mut ArrayState, capturing: bool) -> bool {
+        self.access != Access::Overwrite
+            || capturing
+            || !state.may_skip_loading(&self.header.memory)
+    }
+
     fn clashing(&self, state: &ArrayState) -> impl Iterator<Item = Group> {
         state.borrows.clashing(self.range.clone(), self.access != Access::Read)
     }
@@ -59,8 +79,8 @@ pub(crate) struct Borrow {
     pub(crate) header: HeaderRef,
     /// The address of the range's start, or zero for an empty range.
     pub(crate) address: Address,
-    /// `NOWHERE` for an empty range, which has no record and so holds a strong reference of its
-    /// own.
+    /// `NOWHERE` if it keeps no block in place, as for an empty range. It then has no record, and so
+    /// holds a strong reference of its own.
     place: RecordIndex,
     commit: Commit,
 }
@@ -101,28 +121,32 @@ impl Borrow {
         let mut granted = UnusedBlock { memory, block: granted };
         loop {
             let mut state = header.lock_settled();
-            if state.residency.is_freed() && matches!(want.purpose, Purpose::Guard | Purpose::Pin) {
+            if want.finds_freed(&state) {
                 return Err(Error::Freed);
             }
             if want.range.is_empty() {
-                let header = HeaderRef::owning(Arc::clone(header));
-                return Ok(Self {
-                    header,
-                    address: 0,
-                    place: RecordIndex::NOWHERE,
-                    commit: Commit::Done,
-                });
+                return Ok(Self::unrecorded(header, 0));
             }
             memory.guarded.list(&mut state, header.index);
             // This is read under the lock, so that a capture that is starting either sees this
             // borrow or is seen here.
             let capturing = stream.is_capturing()?;
             if conflicts(&state, want) {
+                // The program did not take a recomputation's guard, so it must not see it.
+                if state.recomputations_using() > 0 && !thread::is_recomputing() {
+                    drop(state);
+                    sleep(SHORTEST_NAP);
+                    continue;
+                }
                 return Err(Error::conflict(header.describe(&state)));
             }
             let loading = state.block().is_none();
             let mut _upload = None;
             if loading {
+                let needs_contents = want.needs_contents(&mut state, capturing);
+                if needs_contents && state.is_dropped() {
+                    return Err(Error::dropped());
+                }
                 if !capturing && granted.block.is_some() {
                     // Loading releases the lock, so this keeps a capture from beginning until the
                     // borrow is recorded.
@@ -136,8 +160,7 @@ impl Borrow {
                     granted.block = Some(stream.obtain(request)?);
                     continue;
                 };
-                // A graph may never run, so its overwrite must not lose the contents.
-                if want.access == Access::Overwrite && !capturing {
+                if !needs_contents {
                     state.set_block(fenced);
                 } else {
                     state = header.load(state, fenced, (!capturing).then_some(stream.id()))?;
@@ -145,6 +168,12 @@ impl Borrow {
                     // list.
                     memory.guarded.list(&mut state, header.index);
                 }
+            }
+            if want.access != Access::Read
+                && state.value.is_some()
+                && !state.residency.is_unloaded()
+            {
+                header.prepare_to_write(&mut state)?;
             }
             // A capture cannot wait for outside work: its graph does, at each launch.
             let waits = !capturing && want.purpose != Purpose::PinWithoutWaiting;
@@ -163,6 +192,11 @@ impl Borrow {
         }
     }
 
+    pub(super) fn unrecorded(header: &Arc<ArrayHeader>, address: Address) -> Self {
+        let header = HeaderRef::owning(Arc::clone(header));
+        Self { header, address, place: RecordIndex::NOWHERE, commit: Commit::Done }
+    }
+
     /// A graph's borrow of a resident array.
     pub(super) fn for_graph(
         state: &mut ArrayState,
@@ -173,12 +207,12 @@ impl Borrow {
     }
 
     /// A pin's borrow, which the caller commits.
-    pub(crate) fn for_pin(want: &BorrowRequest, stream: &Arc<StreamState>) -> Result<Self> {
-        let wants = std::slice::from_ref(want);
+    pub(crate) fn for_pin(want: &BorrowRequest, on: &Stream) -> Result<Self> {
+        let (wants, stream) = (std::slice::from_ref(want), &*on.state(&want.header.memory)?);
         let open =
             || Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None);
         let borrow = if want.purpose == Purpose::Pin {
-            stream.with_uses_noted(wants, open)
+            stream.with_uses_noted(wants, || on.with_recomputed(wants, open))
         } else {
             open()
         }?;
@@ -210,8 +244,16 @@ impl Borrow {
     #[inline]
     pub(crate) fn commit(&mut self) {
         if std::mem::replace(&mut self.commit, Commit::Done) == Commit::Due {
-            self.header.lock().residency.drop_backing(&self.header.memory);
+            self.drop_backing();
         }
+    }
+
+    #[cold]
+    fn drop_backing(&self) {
+        let (header, mut state) = (&self.header, self.header.lock());
+        state.residency.drop_backing(&header.memory);
+        // An overwrite that loaded nothing has kept the value so far, and nothing needs that.
+        state.try_lose_value(header.index, &header.memory);
     }
 }
 
@@ -244,7 +286,10 @@ impl Borrow {
         else {
             return;
         };
-        if matches!(holder, Holder::Guard(_)) && memory.detours().has(Detour::Logging) {
+        if matches!(holder, Holder::Guard(_))
+            && memory.detours().has(Detour::Logging)
+            && !thread::is_recomputing()
+        {
             memory.with_log(|log, _| log.unguarded(stream.id, &memory.order));
         }
         // A graph's launches take guards of their own.

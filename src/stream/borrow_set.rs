@@ -19,7 +19,7 @@ use super::state::StreamState;
 use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
 use crate::space::ArrayIndex;
-use crate::thread::ThreadHold;
+use crate::thread::{self, ThreadHold};
 use crate::tuning::LARGEST_BATCHED_COPY;
 
 /// A borrow for each request, once it is open.
@@ -151,7 +151,9 @@ fn obtain_missing<'m>(
         let Some(mut block) = rest else { break };
         rest = pool.pages.space.split_block(&mut block, len);
         pool.set_owner(&block.block, index);
-        memory.with_log(|log, driver| log.allocated(index, len, stream.id(), driver));
+        if !thread::is_recomputing() {
+            memory.with_log(|log, driver| log.allocated(index, len, stream.id(), driver));
+        }
         blocks.insert(index, UnusedBlock { memory, block: Some(block) });
     }
     Ok(Some(blocks))

@@ -33,6 +33,10 @@ pub(super) fn begin_borrow(
     if !state.is_idle_and_ready(stream.id(), true) {
         return None;
     }
+    // Writing an array that a recipe made or read has to tell the lineage.
+    if writes && state.value.is_some() {
+        return None;
+    }
     let ArrayState { residency, listed_as_guarded, .. } = &mut *state;
     let Residency::Device(block, contents) = residency else { return None };
     let address = NonZeroUsize::new(block.address + range.start)?;

@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
 use crate::nursery::Offer;
 use crate::space::{ArrayIndex, Fenced, Fit};
+use crate::thread;
 
 impl<'a, 'm> Request<'a, 'm> {
     /// A request for a block that no guard will hold.
@@ -33,8 +34,11 @@ impl StreamState {
         header.touch();
         loop {
             let state = header.lock_settled();
-            if state.residency.is_freed() {
+            if state.is_freed() {
                 return Err(Error::Freed);
+            }
+            if state.is_dropped() {
+                return Err(Error::dropped());
             }
             if state.block().is_some() || state.capacity == 0 {
                 return Ok(());
@@ -60,6 +64,7 @@ impl StreamState {
         };
         let obtained = reused.map_or_else(|| self.allocator.obtain(request), Ok);
         memory.with_log(|log, driver| match obtained {
+            _ if thread::is_recomputing() => {}
             Ok(_) => log.allocated(request.owner, request.len, self.id(), driver),
             Err(_) if request.effort == Effort::Brief => {}
             Err(_) => log.failed(request.len, self.id(), driver),

@@ -1,13 +1,18 @@
-//! Streams, and what is ordered on them: borrows of arrays, and graphs.
+//! Streams, and what is ordered on them: borrows of arrays, recipes and graphs.
 
 mod borrow;
 mod borrow_set;
+mod download;
 mod fast_path;
 mod footprint;
 mod graph;
 mod load;
 mod raw_guard;
+mod recipe;
+mod recompute;
+mod recompute_on_host;
 mod state;
+mod stress;
 mod uses;
 
 use std::fmt;
@@ -16,9 +21,10 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
+pub(crate) use self::download::read_contents;
 pub use self::graph::Graph;
-
 pub(crate) use self::raw_guard::{RawGuard, RawGuards};
+pub(crate) use self::recipe::{Closure, Shape};
 use self::state::ThreadStream;
 pub(crate) use self::state::{StreamState, StreamUse};
 use crate::backend::RawStream;

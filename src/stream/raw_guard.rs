@@ -8,8 +8,9 @@ use super::Stream;
 use super::borrow::{Borrow, BorrowRequest};
 use super::borrow_set::open_set;
 use super::state::ThreadStream;
+use crate::backend::Address;
 use crate::error::{Error, Result};
-use crate::memory::{Effort, Turn, WaitState};
+use crate::memory::{ArrayHeader, Effort, Turn, WaitState};
 use crate::thread::ThreadHold;
 
 /// A guard of no particular type. The borrow is the first field, so that it ends before the turn
@@ -34,14 +35,31 @@ impl<'s> RawGuard<'s> {
         Some(Self { borrow, _turn: None, _hold: ThreadHold::new(), stream_state, stream })
     }
 
+    /// A guard whose elements are in page-locked host memory, and not in the array's block.
+    ///
+    /// # Safety
+    ///
+    /// The address is zero if the guard is to have no elements. Otherwise they are the guard's alone,
+    /// and stay valid until the work that the stream has when it drops has finished.
+    pub(super) unsafe fn on_host(
+        header: &Arc<ArrayHeader>,
+        address: Address,
+        stream_state: &ThreadStream<'s>,
+        stream: &'s Stream,
+    ) -> Self {
+        let (borrow, stream_state) = (Borrow::unrecorded(header, address), stream_state.clone());
+        Self { borrow, _turn: None, _hold: ThreadHold::new(), stream_state, stream }
+    }
+
     /// Opens one guard, and leaves committing it to the caller.
     pub(crate) fn one(want: &BorrowRequest, stream: &'s Stream) -> Result<Self> {
         let stream_state = stream.state(&want.header.memory)?;
         let mut wait = admit(stream);
-        let open = || Borrow::open(want, &stream_state, &mut wait, Effort::Full, None);
+        let mut open = || Borrow::open(want, &stream_state, &mut wait, Effort::Full, None);
         let wants = std::slice::from_ref(want);
-        let borrow =
-            stream_state.with_uses_noted(wants, || stream_state.with_capture(wants, open))?;
+        let borrow = stream_state.with_uses_noted(wants, || {
+            stream.with_recomputed(wants, || stream_state.with_capture(wants, &mut open))
+        })?;
         Ok(Self {
             borrow,
             _turn: wait.turn.map(Box::new),
@@ -58,9 +76,10 @@ impl<'s> RawGuard<'s> {
             return Err(Error::Foreign("stream"));
         }
         let mut wait = admit(stream);
-        let open = || open_set(wants, &stream_state, &mut wait);
-        let borrows =
-            stream_state.with_uses_noted(wants, || stream_state.with_capture(wants, open))?;
+        let mut open = || open_set(wants, &stream_state, &mut wait);
+        let borrows = stream_state.with_uses_noted(wants, || {
+            stream.with_recomputed(wants, || stream_state.with_capture(wants, &mut open))
+        })?;
         let mut turn = wait.turn.map(Box::new);
         let guard = |(borrow, _hold)| Self {
             borrow,

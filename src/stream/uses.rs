@@ -9,6 +9,7 @@ use super::state::StreamState;
 use crate::error::Result;
 use crate::memory::{Announcement, ArrayUse, Detour, Uses};
 use crate::order::Recording;
+use crate::thread;
 use crate::tuning::BYTES_BETWEEN_EVENTS;
 
 impl StreamState {
@@ -20,7 +21,8 @@ impl StreamState {
         open: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         let detours = self.memory.detours();
-        if !detours.any() || !self.is_free_of_captures() {
+        // A recomputation is no part of the program's own order.
+        if !detours.any() || !self.is_free_of_captures() || thread::is_recomputing() {
             return open();
         }
         let learning = detours.has(Detour::Learning);

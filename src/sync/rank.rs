@@ -47,6 +47,10 @@ pub(crate) enum Rank {
     DeferredFrees,
     /// The writers of the table of arrays.
     Table,
+    /// The events that time recipes and spills.
+    RecipeTimer,
+    /// The values and their recipes.
+    Lineage,
     AllocationLog,
     HostPool,
     Pacer,

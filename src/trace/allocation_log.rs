@@ -40,7 +40,8 @@ struct Log {
     written: u64,
     live: FxHashMap<ArrayIndex, (usize, StreamId)>,
     launches: FxHashMap<StreamId, Launch>,
-    timer: LaunchTimer,
+    /// Each launch is tagged with where its time belongs in the file.
+    timer: LaunchTimer<u64>,
 }
 
 /// A launch whose guards are all still open.

@@ -5,6 +5,7 @@ mod launch_timer;
 mod timeline;
 
 pub(crate) use self::allocation_log::{AllocationLog, numbered};
+pub(crate) use self::launch_timer::{LaunchTimer, Mark};
 pub use self::timeline::Timeline;
 pub(crate) use self::timeline::{
     Bucket, Holding, Levels, Name, Peak, Piece, Series, TimelineRecorder,

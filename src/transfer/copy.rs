@@ -5,18 +5,14 @@
 //! once many chunks are on their way. For a large slice, a team of threads fills or empties
 //! each buffer, while the calling thread alone talks to the driver.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 
-use crate::array::{Array, same_len};
-use crate::backend::team::{self, Team};
+use crate::array::{Array, WriteGuard, same_len};
+use crate::backend::team;
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{
-    ArrayHeader, Backing, DeviceState, HostBuffer, Residency, chunk_len, upload_slice,
-};
-use crate::stream::{Access, RawGuard, Stream};
+use crate::memory::upload_slice;
+use crate::stream::{Access, RawGuard, Stream, read_contents};
 use crate::tuning::SMALLEST_PREFAULTED;
 
 impl<T: Pod> Array<T> {
@@ -45,15 +41,7 @@ impl<T: Pod> Array<T> {
     /// that is not resident is read where it is.
     pub fn copy_to(&self, to: &mut [T], stream: &Stream) -> Result<()> {
         same_len(self.len, to.len())?;
-        let bytes = bytemuck::cast_slice_mut(to);
-        let stream_state = stream.state(&self.handle.memory)?;
-        if !bytes.is_empty() {
-            stream_state.refuse_capture()?;
-        }
-        if read_backing(&self.handle, self.bytes(), bytes)? {
-            return Ok(());
-        }
-        download_slice(self.open_for_transfer(Access::Read, stream)?, bytes)
+        read_contents(&self.want(Access::Read), bytemuck::cast_slice_mut(to), stream)
     }
 
     /// The elements, as [`copy_to`](Self::copy_to) gives them.
@@ -118,59 +106,17 @@ impl<T: Pod> Array<T> {
     }
 }
 
-/// Copies from a guard's range, with the next chunk on its way while one is read out.
-fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
-    let (memory, address, stream) =
-        (&**raw.stream.memory(), raw.borrow.address, raw.stream_state.id());
-    if memory.driver().info().immediate {
-        let (to, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
-        let copy = Transfer { direction: Direction::Down, to, from: address, len };
-        // SAFETY: the guard keeps the source valid, and the copy is over when the call returns.
-        return memory.driver().call(|device| unsafe { device.copy(copy, raw.stream_state.raw()) });
-    }
-    let step = chunk_len(bytes.len());
-    Team::with(bytes.len(), |team| {
-        let mut read_out = |(buffer, chunk): (HostBuffer<&DeviceState>, &mut [u8])| {
-            // SAFETY: the buffer is this function's alone, and as long as the chunk.
-            let from = unsafe { buffer.elements(chunk.len(), false)?.as_ref() };
-            team.copy(chunk, from);
-            Ok(())
-        };
-        let mut on_its_way = None;
-        for (chunk, from) in bytes.chunks_mut(step).zip((address..).step_by(step)) {
-            let mut buffer = HostBuffer::new(memory, chunk.len())?;
-            // SAFETY: the buffer is as long as the chunk, and the guard orders and stamps the array.
-            unsafe { buffer.transfer(Direction::Down, from, chunk.len(), stream) }?;
-            on_its_way.replace((buffer, chunk)).map_or(Ok(()), &mut read_out)?;
+impl<T: Pod> WriteGuard<'_, T> {
+    /// Replaces the elements with a slice of the same length, in the order of the guard's stream. It
+    /// is [`Array::copy_from`] for code that has only the guard, such as a recipe.
+    pub fn copy_from(&mut self, from: &[T]) -> Result<()> {
+        same_len(from.len(), self.len())?;
+        let RawGuard { borrow, stream_state, .. } = &self.0.raw;
+        let (memory, bytes) = (&*stream_state.memory, bytemuck::cast_slice(from));
+        memory.driver().check()?;
+        if !bytes.is_empty() {
+            stream_state.refuse_capture()?;
         }
-        // Other threads may use the array, or its memory, while this one waits.
-        drop(raw);
-        on_its_way.map_or(Ok(()), read_out)
-    })
-}
-
-/// Reads an array that is off the device, where it is. Returns false if it is not.
-fn read_backing(header: &ArrayHeader, range: Range<usize>, to: &mut [u8]) -> Result<bool> {
-    let (memory, order) = (&header.memory, &header.memory.order);
-    loop {
-        let state = header.lock_settled();
-        let spill = match &state.residency {
-            freed if freed.is_freed() => return Err(Error::Freed),
-            _ if to.is_empty() => return Ok(true),
-            Residency::Elsewhere(Backing::Original(data)) => {
-                team::copy(to, &(**data).as_ref()[range]);
-                return Ok(true);
-            }
-            Residency::Elsewhere(Backing::Spill(spill)) => spill,
-            _ => return Ok(false),
-        };
-        let mut unfinished = spill.fences();
-        order.prune(&mut unfinished);
-        if unfinished.is_empty() {
-            // SAFETY: the fences have passed, and the lock keeps new copies from starting.
-            return unsafe { memory.spills.read(spill, range.start, to, order) }.map(|()| true);
-        }
-        drop(state);
-        order.finish_all(&unfinished)?;
+        upload_slice(memory, bytes, borrow.address, stream_state.id(), || ())
     }
 }

@@ -57,6 +57,9 @@ pub(crate) struct Options {
     /// Tell the runtime which launches will use each array, in a log of uses
     #[arg(long)]
     announce: bool,
+    /// Make each launch the recipe of what it writes, so that arrays can be dropped and made again
+    #[arg(long)]
+    recompute: bool,
     /// Play the log N times in one runtime, and report the last pass [default: 1]
     #[arg(long, value_name = "N")]
     passes: Option<NonZeroU32>,
@@ -64,7 +67,7 @@ pub(crate) struct Options {
     #[arg(long)]
     verify: bool,
     /// Measure an upper bound for the time that compaction takes
-    #[arg(long)]
+    #[arg(long, conflicts_with = "recompute")]
     time_moves: bool,
     /// Print the result as JSON
     #[arg(long)]
@@ -107,8 +110,10 @@ fn warn_of_idle_flags(options: &Options, schedule: &Schedule) {
         warn("--eviction", cause);
     }
     let no_uses = schedule.is_empty().then_some("the log has no launch rows");
-    if let (true, Some(cause)) = (options.announce, no_uses.or(no_eviction)) {
-        warn("--announce", cause);
+    for (is_given, flag) in [(options.announce, "--announce"), (options.recompute, "--recompute")] {
+        if let (true, Some(cause)) = (is_given, no_uses.or(no_eviction)) {
+            warn(flag, cause);
+        }
     }
 }
 

@@ -41,8 +41,9 @@ struct Launches {
     least_loaded_bytes: Option<u64>,
     prefetched_bytes: usize,
     written_back_bytes: usize,
-    /// No launch is run again to make an array that was dropped, so this is zero.
+    /// The recorded time of the launches that were run again.
     recomputed_seconds: f64,
+    recomputed_bytes: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     run_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,7 +81,8 @@ impl Report {
             least_loaded_bytes: schedule.least_loaded_bytes(stats.budget_bytes as u64),
             prefetched_bytes: pass.added(|stats| stats.prefetched_bytes),
             written_back_bytes: pass.added(|stats| stats.written_back_bytes),
-            recomputed_seconds: 0.0,
+            recomputed_seconds: pass.recomputed.as_secs_f64(),
+            recomputed_bytes: pass.added(|stats| stats.recomputed_bytes),
             run_seconds: on_gpu.then_some(pass.run.as_secs_f64()),
             first_run_seconds: (on_gpu && options.passes.is_some())
                 .then_some(passes.first_run.as_secs_f64()),
@@ -157,6 +159,16 @@ impl Launches {
             ),
             ("prefetched", Some(Bytes(self.prefetched_bytes).to_string())),
             ("written back", Some(Bytes(self.written_back_bytes).to_string())),
+            (
+                "recomputed",
+                (self.recomputed_bytes > 0).then(|| {
+                    format!(
+                        "{}, in {}",
+                        Bytes(self.recomputed_bytes),
+                        time(self.recomputed_seconds)
+                    )
+                }),
+            ),
             ("launches", Some(launches)),
             ("run time", self.run_seconds.map(time)),
             ("first pass", self.first_run_seconds.map(time)),

@@ -147,7 +147,10 @@ impl Gpu {
 }
 
 fn check_mapped(memory: &Memory, touch: &Touch, by: &str) -> Checked<()> {
-    if memory.side(&touch.range) == Some(touch.side) {
+    let side = memory.side(&touch.range);
+    // The device reaches page-locked memory by the host's addresses.
+    let is_mapped = side == Some(Side::Host) && !memory.is_pageable(touch.range.start);
+    if side == Some(touch.side) || is_mapped && touch.may_be_host {
         return Ok(());
     }
     let verb = if touch.write { "writes" } else { "reads" };

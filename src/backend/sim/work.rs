@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use smallvec::{SmallVec, smallvec};
 
 use super::memory::{Side, span};
 use super::{Checked, Stop, violation};
 use crate::backend::{Address, Direction, Transfer, os};
-use crate::error::Error;
+use crate::error::{Error, panic_message};
 
 const ALIGNMENT: usize = 256;
 
@@ -31,11 +31,13 @@ pub(super) struct Touch {
     pub(super) range: Range<Address>,
     pub(super) side: Side,
     pub(super) write: bool,
+    /// It may be page-locked memory in place of the device's.
+    pub(super) may_be_host: bool,
 }
 
 impl Touch {
     fn new(address: Address, len: usize, side: Side, write: bool) -> Checked<Self> {
-        Ok(Self { range: span(address, len)?, side, write })
+        Ok(Self { range: span(address, len)?, side, write, may_be_host: false })
     }
 
     fn overlaps(&self, other: &Self) -> bool {
@@ -61,7 +63,8 @@ impl Work {
             &Self::Copy(Transfer { direction, to, from, len }) => {
                 let side = |pinned| if direction == pinned { Side::Host } else { Side::Device };
                 let source = Touch::new(from, len, side(Direction::Up), false)?;
-                let target = Touch::new(to, len, side(Direction::Down), true)?;
+                let mut target = Touch::new(to, len, side(Direction::Down), true)?;
+                target.may_be_host = direction == Direction::Up;
                 if source.overlaps(&target) && (to >= from || (to | from | len) % ALIGNMENT != 0) {
                     violation!(
                         "the copy from {:#x?} to {:#x?} overlaps itself, so it must go downward \
@@ -86,7 +89,7 @@ impl Work {
                                 "two arguments of a simulated kernel",
                             )));
                         }
-                        touches.push(touch);
+                        touches.push(Touch { may_be_host: true, ..touch });
                     }
                 }
                 Ok(touches)
@@ -148,10 +151,5 @@ fn start(address: Address, len: usize) -> *mut u8 {
 
 fn contain(kernel: impl FnOnce()) -> Checked<()> {
     let Err(payload) = panic::catch_unwind(AssertUnwindSafe(kernel)) else { return Ok(()) };
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    let message = format!("a kernel panicked: {text}");
-    // The payload's own drop may panic too.
-    panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(mem::forget);
-    Err(Stop::Panic(message))
+    Err(Stop::Panic(format!("a kernel panicked: {}", panic_message(payload))))
 }

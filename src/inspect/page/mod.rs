@@ -57,7 +57,9 @@ fn figures(f: &mut Formatter<'_>, timeline: &Timeline) -> fmt::Result {
         ("Evicted", &Bytes(evicted as usize)),
     ];
     writeln!(f, "<dl>")?;
-    for (name, value) in figures {
+    let recomputed = Bytes(timeline.latest.recomputed_bytes);
+    let recomputed = (recomputed.0 > 0).then_some(("Recomputed", &recomputed as &dyn Display));
+    for (name, value) in figures.into_iter().chain(recomputed) {
         writeln!(f, "<div><dt>{name}</dt><dd>{value}</dd></div>")?;
     }
     writeln!(f, "</dl>")

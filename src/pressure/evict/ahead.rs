@@ -119,7 +119,7 @@ impl Ladder {
             let victim = abandoned.or_else(|| learner.take_victim_for_prefetch(memory));
             let Some(header) = victim else { break };
             let mut state = header.lock();
-            let evicted = if header.handles() == 0 || state.is_dirty() && !may_be_dirty {
+            let evicted = if !header.is_owned(&state) || state.is_dirty() && !may_be_dirty {
                 None
             } else {
                 state.evict(0, memory)?

@@ -11,7 +11,8 @@ use std::collections::BTreeMap;
 use super::policy::Shortage;
 use crate::space::{ALIGNMENT, ArrayIndex};
 use crate::tuning::{
-    COPY_OVERHEAD, DIRTY_VICTIM_COST, PLANNED_VICTIM_COST, SHORT_VICTIM_COST, USEFUL_VICTIM_SHARE,
+    COPY_OVERHEAD, DIRTY_VICTIM_COST, PLANNED_VICTIM_COST, RECOMPUTED_COST_CLASSES,
+    RECOMPUTED_VICTIM_COST, SHORT_VICTIM_COST, SPILL_COST, USEFUL_VICTIM_SHARE,
 };
 
 /// What evicting an array takes.
@@ -21,9 +22,38 @@ pub(super) enum Cost {
     Planned,
     Clean,
     Dirty,
+    /// It can be dropped. Recomputing it costs no more than a spill halved this many times.
+    Recomputed(u8),
 }
 
-const COSTS: [Cost; 3] = [Cost::Planned, Cost::Clean, Cost::Dirty];
+const COSTS: usize = 3 + RECOMPUTED_COST_CLASSES as usize;
+
+impl Cost {
+    /// What an array that has not been quoted is taken to cost, so that it gets a quote in time.
+    pub(super) const CHEAPEST: Self = Self::Recomputed(RECOMPUTED_COST_CLASSES - 1);
+
+    pub(super) fn of_recomputing(copies: f64) -> Self {
+        Self::Recomputed(((SPILL_COST / copies).log2() as u8).min(RECOMPUTED_COST_CLASSES - 1))
+    }
+
+    fn position(self) -> usize {
+        match self {
+            Self::Planned => 0,
+            Self::Clean => 1,
+            Self::Dirty => 2,
+            Self::Recomputed(halvings) => 3 + usize::from(halvings),
+        }
+    }
+
+    pub(super) fn weight(self) -> f64 {
+        match self {
+            Self::Planned => PLANNED_VICTIM_COST,
+            Self::Clean => 1.0,
+            Self::Dirty => DIRTY_VICTIM_COST,
+            Self::Recomputed(halvings) => RECOMPUTED_VICTIM_COST / f64::from(1 << halvings),
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
@@ -36,38 +66,33 @@ pub(super) struct Candidate {
 impl Candidate {
     /// Sizes within a factor of four share a class.
     fn class(&self) -> usize {
-        (self.len / ALIGNMENT).max(1).ilog2() as usize / 2 * COSTS.len() + self.cost as usize
+        (self.len / ALIGNMENT).max(1).ilog2() as usize / 2 * COSTS + self.cost.position()
     }
 
     pub(super) fn worth(&self, Shortage { len, block, capacity }: Shortage, now: u64) -> f64 {
         // More shortages usually follow, so somewhat more than this one lacks is still of use.
         let useful = self.len.min(len.max(capacity / USEFUL_VICTIM_SHARE));
-        let weight = match self.cost {
-            Cost::Planned => PLANNED_VICTIM_COST,
-            Cost::Clean => 1.0,
-            Cost::Dirty => DIRTY_VICTIM_COST,
-        };
+        let weight = self.cost.weight();
         let weight = if self.len < block { weight * SHORT_VICTIM_COST } else { weight };
         (self.time.abs_diff(now) + 1) as f64 * useful as f64
             / ((self.len + COPY_OVERHEAD) as f64 * weight)
     }
 }
 
-/// By class, the length of each array under its time and its index.
+/// By class, each array under its time and its index. Only the classes that have been used are here.
 #[derive(Default)]
-pub(super) struct Candidates(Vec<BTreeMap<(u64, ArrayIndex), usize>>);
+pub(super) struct Candidates(BTreeMap<usize, BTreeMap<(u64, ArrayIndex), Candidate>>);
 
 impl Candidates {
     pub(super) fn insert(&mut self, candidate: Candidate) {
-        let class = candidate.class();
-        if class >= self.0.len() {
-            self.0.resize_with(class + 1, BTreeMap::new);
-        }
-        self.0[class].insert((candidate.time, candidate.index), candidate.len);
+        let class = self.0.entry(candidate.class()).or_default();
+        class.insert((candidate.time, candidate.index), candidate);
     }
 
     pub(super) fn remove(&mut self, candidate: Candidate) {
-        self.0[candidate.class()].remove(&(candidate.time, candidate.index));
+        if let Some(class) = self.0.get_mut(&candidate.class()) {
+            class.remove(&(candidate.time, candidate.index));
+        }
     }
 
     pub(super) fn best(&self, shortage: Shortage, now: u64) -> Option<Candidate> {
@@ -83,9 +108,7 @@ impl Candidates {
     }
 
     fn ends(&self) -> impl Iterator<Item = Candidate> {
-        self.0.iter().zip(COSTS.into_iter().cycle()).flat_map(|(class, cost)| {
-            let ends = class.first_key_value().into_iter().chain(class.last_key_value());
-            ends.map(move |(&(time, index), &len)| Candidate { index, len, time, cost })
-        })
+        let ends = self.0.values().flat_map(|it| [it.first_key_value(), it.last_key_value()]);
+        ends.flatten().map(|(_, &candidate)| candidate)
     }
 }

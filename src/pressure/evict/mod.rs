@@ -124,6 +124,7 @@ impl Ladder {
         let shortage =
             Shortage { len: short, block: search.block, capacity: pool.pages.reserved() };
         if !mem::replace(&mut search.begun, true) {
+            memory.lineage.read_timers(memory.driver());
             if let Some(learner) = victims.as_learner().filter(|_| search.for_shortage) {
                 self.catch_up(learner);
                 memory.detours().set(Detour::Learning, true);
@@ -149,7 +150,7 @@ impl Ladder {
             if matches!(state.residency, Residency::InTransit) {
                 pool.newly_resident.add(owner);
             }
-            if header.handles() == 0 || state.block().is_none() {
+            if !header.is_owned(&state) || state.block().is_none() {
                 continue;
             }
             let overdraft = search.overdraft(state.capacity);
@@ -187,7 +188,7 @@ impl Ladder {
         state: &mut ArrayState,
         pool: &Pool,
     ) {
-        victims.note_eviction(index);
+        victims.note_eviction(index, state.is_dropped());
         let interval =
             self.memory.reloads.lock().note_eviction(state.capacity, pool.pages.reserved());
         state.extras.get_or_insert_default().evicted_in = Some(interval);

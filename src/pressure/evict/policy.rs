@@ -68,8 +68,8 @@ pub(crate) trait EvictionPolicy: Send {
         last_pass: bool,
     ) -> Option<Arc<ArrayHeader>>;
 
-    /// Called once a shortage has evicted the victim.
-    fn note_eviction(&mut self, _: ArrayIndex) {}
+    /// Called once a shortage has evicted the victim, by dropping it or not.
+    fn note_eviction(&mut self, _: ArrayIndex, _is_dropped: bool) {}
 
     /// The policy's other half, if it learns from the uses of arrays.
     fn as_learner(&mut self) -> Option<&mut dyn Learner> {

@@ -56,6 +56,9 @@ struct Slot {
     generation: u64,
     len: usize,
     is_dirty: bool,
+    /// What dropping it cost at its latest quote. `None` if it would be spilled.
+    dropping: Option<Cost>,
+    was_dropped: bool,
     history: History,
     forecast: Forecast,
     /// The recency that gave it its forecast, if no use has been seen since. Uses are not seen
@@ -78,7 +81,9 @@ enum Place {
 
 impl Slot {
     fn candidate(&self, index: ArrayIndex) -> Candidate {
-        let cost = if self.forecast.will_be_evicted {
+        let cost = if let Some(cost) = self.dropping {
+            cost
+        } else if self.forecast.will_be_evicted {
             Cost::Planned
         } else if self.is_dirty {
             Cost::Dirty
@@ -87,6 +92,16 @@ impl Slot {
         };
         Candidate { index, len: self.len, time: self.forecast.time, cost }
     }
+}
+
+/// What dropping an array costs now, if eviction would drop it.
+fn quote(header: &ArrayHeader) -> Option<Cost> {
+    let state = header.lock();
+    header.memory.lineage.cost(state.value?, state.price_of_copies()).map(Cost::of_recomputing)
+}
+
+fn unquoted(memory: &DeviceState) -> Option<Cost> {
+    memory.lineage.has_recipes().then_some(Cost::CHEAPEST)
 }
 
 impl Default for Predictive {
@@ -159,9 +174,10 @@ impl Predictive {
     }
 
     /// Gives an array that the latest launch uses, at this `place` in it, a new forecast.
-    fn note_use(&mut self, place: usize, used: &ArrayUse) {
+    fn note_use(&mut self, place: usize, used: &ArrayUse, memory: &DeviceState) {
         self.move_to(Place::InUse, used.index);
         let (slot, now) = (&mut self.slots[used.index as usize], self.now);
+        (slot.dropping, slot.was_dropped) = (unquoted(memory), false);
         if slot.history.is_used_at(now) {
             slot.is_dirty |= used.leaves_dirty;
             return;
@@ -172,12 +188,15 @@ impl Predictive {
         used.announcement.iter().for_each(|it| self.schedule.correct(&mut slot.forecast, it, now));
     }
 
-    fn release_in_use(&mut self) {
+    fn release_in_use(&mut self, memory: &DeviceState) {
         for position in 0..self.in_use.len() {
             let index = self.in_use[position];
-            let slot = &self.slots[index as usize];
+            let slot = &mut self.slots[index as usize];
             if slot.place == Place::InUse {
-                let is_planned = slot.forecast.will_be_evicted;
+                if slot.forecast.will_be_evicted && slot.dropping.is_some() {
+                    slot.dropping = memory.table.get(index).and_then(|it| quote(&it));
+                }
+                let is_planned = slot.forecast.will_be_evicted && slot.dropping.is_none();
                 self.write_backs.extend((slot.is_dirty && is_planned).then_some(index));
                 // An array with a steady history will have a plan by the next pass, so it need not wait.
                 let is_steady = self.is_steady(index);
@@ -280,6 +299,20 @@ impl Predictive {
             self.add(&header);
             return None;
         }
+        // The cost of a drop rises as the array's inputs go, which nothing reports.
+        if let Some(assumed) = self.slots[index as usize].dropping {
+            let is_held = header.lock().value.is_some_and(|value| memory.lineage.is_held(value));
+            if is_held && !last_pass {
+                self.move_to(Place::InUse, index);
+                return None;
+            }
+            let cost = quote(&header);
+            self.slots[index as usize].dropping = cost;
+            if cost.is_none_or(|cost| cost.weight() > assumed.weight()) {
+                self.move_to(Place::Candidates, index);
+                return None;
+            }
+        }
         Some(header)
     }
 }
@@ -287,12 +320,21 @@ impl Predictive {
 impl EvictionPolicy for Predictive {
     fn add(&mut self, header: &ArrayHeader) {
         let state = header.lock();
-        if header.handles() > 0
+        if header.is_owned(&state)
             && (state.block().is_some() || matches!(state.residency, Residency::InTransit))
         {
             let slot = self.slot(header.index, state.generation, state.capacity);
             if matches!(slot.place, Place::Nowhere | Place::Prefetches) {
-                slot.is_dirty = state.is_dirty();
+                let was_dropped = mem::take(&mut slot.was_dropped);
+                let is_dirty = state.is_dirty();
+                self.move_to(Place::Nowhere, header.index);
+                let slot = &mut self.slots[header.index as usize];
+                (slot.is_dirty, slot.dropping) = (is_dirty, unquoted(&header.memory));
+                // It came back as the input of another, so its own next use is still to come.
+                if was_dropped && slot.forecast.time > self.now {
+                    slot.ranked_at = None;
+                    return self.move_to(Place::Candidates, header.index);
+                }
                 self.move_to(Place::Unranked, header.index);
                 self.unranked.push((header.recency(), header.index));
             }
@@ -326,17 +368,18 @@ impl EvictionPolicy for Predictive {
                     }
                 }
                 None if !self.recent.is_empty() => self.release_recent(),
-                None if last_pass && !self.in_use.is_empty() => self.release_in_use(),
+                None if last_pass && !self.in_use.is_empty() => self.release_in_use(memory),
                 None => return None,
             }
         }
     }
 
-    fn note_eviction(&mut self, index: ArrayIndex) {
+    fn note_eviction(&mut self, index: ArrayIndex, is_dropped: bool) {
         self.last_shortage = self.now;
         let slot = &mut self.slots[index as usize];
-        (slot.history.was_evicted, slot.is_dirty) = (true, false);
-        if slot.forecast.may_prefetch && slot.forecast.time > self.now {
+        (slot.history.was_evicted, slot.is_dirty) = (!is_dropped, false);
+        (slot.dropping, slot.was_dropped) = (None, is_dropped);
+        if !is_dropped && slot.forecast.may_prefetch && slot.forecast.time > self.now {
             self.move_to(Place::Prefetches, index);
         }
     }
@@ -358,11 +401,11 @@ impl Learner for Predictive {
             let now = self.now;
             let pinned_for =
                 self.slot(used.index, used.generation, used.len).history.idle_time(now);
-            self.note_use(usize::MAX - pinned_for as usize, used);
+            self.note_use(usize::MAX - pinned_for as usize, used, memory);
             return true;
         }
         self.write_backs.clear();
-        self.release_in_use();
+        self.release_in_use(memory);
         self.now += 1;
         let (now, had_begun) = (self.now, self.schedule.has_begun());
         let idle_times: SmallVec<[u64; 8]> = uses
@@ -373,7 +416,7 @@ impl Learner for Predictive {
         self.schedule.note_launch(uses, now);
         self.prefetches
             .note_launch(uses.iter().map(|used| used.len).fold(0, usize::saturating_add), now);
-        uses.iter().enumerate().for_each(|(place, used)| self.note_use(place, used));
+        uses.iter().enumerate().for_each(|(place, used)| self.note_use(place, used, memory));
         let announced = mem::take(&mut *memory.announced.lock());
         announced.into_iter().for_each(|index| self.read_announcement(index, memory));
         // Until now, announced steps could not be turned into times.

@@ -51,7 +51,7 @@ impl Kernel {
     }
 }
 
-fn simulate(Guards { reads, writes, .. }: &mut Guards, on: &Stream) -> gpugc::Result<()> {
+fn simulate((reads, writes): &mut Guards, on: &Stream) -> gpugc::Result<()> {
     let (mut reads, mut writes) = (reads.iter(), writes.iter_mut());
     while reads.len() + writes.len() > 0 {
         let launch =

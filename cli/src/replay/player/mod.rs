@@ -9,13 +9,15 @@
 
 use std::mem;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gpugc::{Array, Pin, Runtime, Stats, Stream};
 
 use super::Options;
 use super::kernel::Kernel;
-use super::launch::Guards;
+use super::launch::{Launch, Launcher};
 use super::moves::MoveTimer;
 use super::script::{Op, Step};
 use super::verify::{Seed, Verifier};
@@ -40,6 +42,8 @@ pub(super) struct Pass {
     pub(super) moves: Option<Duration>,
     /// From the first step until the device had finished. It is zero without launches.
     pub(super) run: Duration,
+    /// The recorded time of the launches that were run again.
+    pub(super) recomputed: Duration,
     before: Stats,
     after: Stats,
 }
@@ -57,14 +61,15 @@ pub(super) struct Player<'a> {
     uses: Vec<(usize, Access)>,
     streams: Vec<Stream>,
     /// Only a log of uses has one.
-    kernel: Option<Kernel>,
-    verifier: Option<Verifier>,
+    launcher: Option<Arc<Launcher>>,
+    verifier: Option<Arc<Verifier>>,
     move_timer: Option<MoveTimer>,
     rt: Runtime,
     schedule: &'a Schedule,
     log: PathBuf,
     immovable: bool,
     announce: bool,
+    recompute: bool,
     finished_passes: u64,
     /// When this pass began, and the runtime's counters then.
     started: Instant,
@@ -83,18 +88,24 @@ impl<'a> Player<'a> {
         options: &Options,
     ) -> Result<Self, Failure> {
         let has_uses = !schedule.is_empty();
+        let verifier = options.verify.then(|| Verifier::new(rt).map(Arc::new)).transpose()?;
+        let launcher = has_uses.then(|| Kernel::new(rt)).transpose()?.map(|kernel| {
+            let (verifier, recomputed_nanoseconds) = (verifier.clone(), 0.into());
+            Arc::new(Launcher { kernel, verifier, recomputed_nanoseconds })
+        });
         Ok(Self {
             blocks: Vec::new(),
             uses: Vec::new(),
             streams: (0..streams).map(|_| rt.stream()).collect::<Result<_, _>>()?,
-            kernel: has_uses.then(|| Kernel::new(rt)).transpose()?,
-            verifier: options.verify.then(|| Verifier::new(rt)).transpose()?,
+            launcher,
+            verifier,
             move_timer: options.time_moves.then(|| MoveTimer::new(rt)),
             rt: rt.clone(),
             schedule,
             log: options.log.clone(),
             immovable: options.immovable,
             announce: options.announce && has_uses,
+            recompute: options.recompute,
             finished_passes: 0,
             started: Instant::now(),
             before: Stats::default(),
@@ -153,14 +164,17 @@ impl<'a> Player<'a> {
         self.finished_passes += 1;
         let moves = self.move_timer.as_mut().map(|timer| mem::take(&mut timer.total));
         let (before, after) = (mem::take(&mut self.before), self.rt.stats());
+        let recomputed =
+            self.launcher.as_ref().map(|it| it.recomputed_nanoseconds.swap(0, Relaxed));
+        let recomputed = Duration::from_nanos(recomputed.unwrap_or(0));
         match after.cleanup_errors {
-            0 => Ok(Pass { calls, moves, run, before, after }),
+            0 => Ok(Pass { calls, moves, run, recomputed, before, after }),
             count => Err(Failure::failed(format!("{count} driver calls failed in cleanup"))),
         }
     }
 
     fn has_uses(&self) -> bool {
-        self.kernel.is_some()
+        self.launcher.is_some()
     }
 
     fn wait_for_run(&self) -> Result<Duration, Failure> {
@@ -232,32 +246,31 @@ impl<'a> Player<'a> {
     }
 
     fn launch(&mut self, step: &Step, nanoseconds: u64) -> Result<(), Failure> {
-        let Self { blocks, uses, kernel: Some(kernel), verifier, move_timer, .. } = self else {
+        let Self { blocks, uses, launcher: Some(launcher), move_timer, .. } = self else {
             return Ok(());
         };
         let (began, on) = (Instant::now(), &self.streams[step.stream]);
-        let moving_since = move_timer.as_ref().map(|timer| timer.start(on)).transpose()?;
-        let mut guards = Guards::take(uses, |slot| &live(blocks, slot).array, on)?;
-        if let (Some(timer), Some(since)) = (move_timer, moving_since) {
-            timer.stop(since, on)?;
-        }
-        if let Some(verifier) = verifier {
-            for (slot, guard) in guards.inputs() {
-                // An array that nothing has written may hold anything.
-                if let Some(seed) = live(blocks, slot).seed {
-                    verifier.check(guard, seed, step.line, on)?;
-                }
+        let mut launch = Launch::new(step.line, nanoseconds);
+        for &(slot, access) in uses.iter().filter(|_| launcher.verifier.is_some()) {
+            let new = Seed::new(self.finished_passes, step.line, slot);
+            launch.verify(access, live(blocks, slot).seed, new);
+            if access != Access::Read {
+                blocks[slot].iter_mut().for_each(|block| block.seed = Some(new));
             }
         }
-        kernel.run(&mut guards, nanoseconds, on)?;
-        if let Some(verifier) = verifier {
-            for (slot, guard) in guards.outputs() {
-                let seed = Seed::new(self.finished_passes, step.line, slot);
-                verifier.fill(guard, seed, on)?;
-                blocks[slot].iter_mut().for_each(|block| block.seed = Some(seed));
+        let wanted = || {
+            Launch::wanted(uses.iter().map(|&(slot, access)| (&live(blocks, slot).array, access)))
+        };
+        match move_timer {
+            None if self.recompute => launch.run_as_recipe(wanted(), launcher, &self.rt, on)?,
+            None => launch.run(on.guards(wanted())?, launcher, on)?,
+            Some(timer) => {
+                let since = timer.start(on)?;
+                let guards = on.guards(wanted())?;
+                timer.stop(since, on)?;
+                launch.run(guards, launcher, on)?;
             }
         }
-        drop(guards);
         uses.clear();
         self.aside += began.elapsed();
         Ok(())

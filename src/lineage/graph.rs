@@ -1,0 +1,294 @@
+//! The values, the recipes between them, and the counts that say which are still needed.
+//!
+//! A missing value is *pending* while a dropped array is waiting for it, directly or through other
+//! missing values. The recipe of a pending value puts a *demand* on each of its inputs. One rule
+//! holds at all times: a pending value has a recipe. So a value that is in demand may lose its
+//! bytes only after `quote` has checked all that it would then need.
+//!
+//! A value that is not in demand may be lost at any time, and the values made from it find that
+//! out at their next quote. So no value needs a list of those that use it. Changes spread through
+//! a work list, and nothing recurses.
+
+use std::any::Any;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::costs::{Costs, Kind};
+use crate::space::ArrayIndex;
+use crate::tuning::{DEAD_VALUES_KEPT, MOST_RECOMPUTED_STEPS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ValueId(NonZeroU32);
+
+impl ValueId {
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// Where a value's bytes are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device,
+    Host,
+    Missing,
+}
+
+/// What an array holds between two writes.
+pub(super) struct Value {
+    pub(super) len: usize,
+    /// The array that has it, or had it until it was dropped.
+    pub(super) array: Option<ArrayIndex>,
+    pub(super) place: Place,
+    /// Its recipe, and its position among that recipe's operands.
+    pub(super) recipe: Option<(u32, u32)>,
+    /// The recipes that read it, and the calls that are working with it.
+    pub(super) references: u32,
+    /// The calls that have asked for it not to be dropped.
+    pub(super) holds: u32,
+    pub(super) demand: u32,
+    pub(super) is_pending: bool,
+    /// The program is done with its array, which exists only for the demand.
+    pub(super) is_retained: bool,
+    /// Its array is being overwritten without being loaded, so no new demand may come.
+    pub(super) is_being_replaced: bool,
+    /// The steps of the longest recomputation that is waiting for it.
+    pub(super) steps_after: u32,
+    /// The steps that it and its dead inputs came to when it died.
+    dead_steps: u32,
+    /// The last quote that met it.
+    pub(super) visit: u64,
+}
+
+/// One array of a recipe. One that is updated in place is both an input and an output.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Operand {
+    pub(crate) input: Option<ValueId>,
+    pub(crate) output: Option<ValueId>,
+}
+
+/// The closure and what it is called with, whose type only the layers above know. Dropping it runs
+/// user code.
+pub(crate) type Work = Arc<dyn Any + Send + Sync>;
+
+pub(crate) struct Recipe {
+    pub(crate) work: Work,
+    pub(crate) operands: SmallVec<[Operand; 4]>,
+    /// The device memory that running it takes.
+    pub(crate) bytes: usize,
+    pub(crate) kind: Kind,
+    /// Its own time, if that was given or has been measured.
+    pub(crate) seconds: Option<f32>,
+}
+
+pub(super) struct Node {
+    pub(super) recipe: Recipe,
+    /// Tells it from earlier ones in this slot.
+    pub(super) serial: u64,
+    pub(super) visit: u64,
+    outputs: u32,
+    pending_outputs: u32,
+}
+
+/// What a change leaves to be done once no lock is held.
+pub(crate) enum Release {
+    Work(Work),
+    /// A retained array that may no longer be needed for this value.
+    Array(ArrayIndex, ValueId),
+}
+
+#[derive(Default)]
+pub(super) struct Graph {
+    values: Slab<Value>,
+    pub(super) recipes: Slab<Node>,
+    pub(super) costs: Costs,
+    pub(super) releases: Vec<Release>,
+    /// Some thread has been given the job of emptying `releases`.
+    pub(super) is_releasing: bool,
+    pub(super) pending: usize,
+    /// The values that have an array.
+    live: usize,
+    pub(super) budget: usize,
+    /// Numbers the recipes and the quotes.
+    pub(super) clock: u64,
+    changed: Vec<ValueId>,
+}
+
+impl std::ops::Index<ValueId> for Graph {
+    type Output = Value;
+
+    fn index(&self, id: ValueId) -> &Value {
+        &self.values[id.index()]
+    }
+}
+
+impl std::ops::IndexMut<ValueId> for Graph {
+    fn index_mut(&mut self, id: ValueId) -> &mut Value {
+        &mut self.values[id.index()]
+    }
+}
+
+impl Graph {
+    pub(super) fn len(&self) -> usize {
+        self.values.len()
+    }
+
+    /// A value on the device, with no recipe. `None` if there are four billion already.
+    pub(super) fn add_value(&mut self, array: ArrayIndex, len: usize) -> Option<ValueId> {
+        let id = ValueId(NonZeroU32::new(u32::try_from(self.values.vacant_key() + 1).ok()?)?);
+        self.live += 1;
+        self.values.insert(Value {
+            len,
+            array: Some(array),
+            place: Place::Device,
+            recipe: None,
+            references: 0,
+            holds: 0,
+            demand: 0,
+            is_pending: false,
+            is_retained: false,
+            is_being_replaced: false,
+            steps_after: 0,
+            dead_steps: 0,
+            visit: 0,
+        });
+        Some(id)
+    }
+
+    /// Takes over one reference to each of the recipe's values. Returns its slot and serial.
+    pub(super) fn add_recipe(&mut self, recipe: Recipe) -> (u32, u64) {
+        // Each recipe has a value of its own, so their number fits too.
+        let (slot, mut outputs) = (self.recipes.vacant_key() as u32, 0);
+        for (position, operand) in (0..).zip(&recipe.operands) {
+            if let Some(output) = operand.output {
+                self[output].recipe = Some((slot, position));
+                self[output].references -= 1;
+                self.changed.push(output);
+                outputs += 1;
+            }
+        }
+        self.clock += 1;
+        let serial = self.clock;
+        self.recipes.insert(Node { recipe, serial, visit: 0, outputs, pending_outputs: 0 });
+        self.propagate();
+        (slot, serial)
+    }
+
+    pub(super) fn recipe_of(&self, id: ValueId) -> Option<&Node> {
+        self[id].recipe.map(|(slot, _)| &self.recipes[slot as usize])
+    }
+
+    /// Gives a missing value that has no array to one.
+    pub(super) fn attach(&mut self, id: ValueId, array: ArrayIndex) {
+        self.live += 1;
+        (self[id].array, self[id].dead_steps) = (Some(array), 0);
+    }
+
+    /// Takes a value from its array, and so takes its bytes.
+    pub(super) fn detach(&mut self, id: ValueId) {
+        self.live -= 1;
+        let value = &mut self[id];
+        (value.array, value.place) = (None, Place::Missing);
+        (value.is_retained, value.is_being_replaced) = (false, false);
+        if value.demand == 0 && value.references > 0 {
+            self.forget_if_too_long(id);
+        }
+        self.update(id);
+        let dead = self.values.len() - self.live;
+        if dead > DEAD_VALUES_KEPT + MOST_RECOMPUTED_STEPS as usize * self.live
+            && dead > self.values.capacity() / 4
+        {
+            self.forget_the_dead();
+        }
+    }
+
+    /// Ends a chain such as `x = f(x)` once no quote could follow it to its start.
+    fn forget_if_too_long(&mut self, id: ValueId) {
+        let Some(node) = self.recipe_of(id) else { return };
+        let inputs = node.recipe.operands.iter().filter_map(|operand| operand.input);
+        let steps = inputs.map(|input| &self[input]).try_fold(1, |steps, input| match input {
+            Value { array: None, recipe: None, .. } => None,
+            _ => Some(steps + input.dead_steps).filter(|&sum| sum < MOST_RECOMPUTED_STEPS),
+        });
+        match steps {
+            Some(steps) => self[id].dead_steps = steps,
+            None => self.forget_recipe(id),
+        }
+    }
+
+    /// Bounds the chains that the count above misses, whose values die from the last to the first.
+    fn forget_the_dead(&mut self) {
+        let dead = self.values.iter().filter(|(_, it)| it.array.is_none() && it.demand == 0);
+        let ids = dead.filter_map(|(index, _)| NonZeroU32::new(index as u32 + 1).map(ValueId));
+        ids.collect::<Vec<_>>().into_iter().for_each(|id| self.forget_recipe(id));
+        self.propagate();
+    }
+
+    /// The value has no array and no demand.
+    fn forget_recipe(&mut self, id: ValueId) {
+        self.set_pending(id, false);
+        let Some((slot, position)) = self[id].recipe.take() else { return };
+        let node = &mut self.recipes[slot as usize];
+        node.recipe.operands[position as usize].output = None;
+        node.outputs -= 1;
+        if node.outputs == 0 {
+            let Recipe { work, operands, .. } = self.recipes.remove(slot as usize).recipe;
+            self.releases.push(Release::Work(work));
+            for input in operands.iter().filter_map(|operand| operand.input) {
+                self[input].references -= 1;
+                self.changed.push(input);
+            }
+        }
+    }
+
+    /// Follows a change to a value's array, place or references through the graph.
+    pub(super) fn update(&mut self, id: ValueId) {
+        self.changed.push(id);
+        self.propagate();
+    }
+
+    fn propagate(&mut self) {
+        while let Some(id) = self.changed.pop() {
+            let Some(value) = self.values.get_mut(id.index()) else { continue };
+            let (is_missing, in_demand) = (value.place == Place::Missing, value.demand > 0);
+            if !in_demand {
+                value.steps_after = 0;
+            }
+            let Value { array, is_retained, references, .. } = *value;
+            self.set_pending(id, is_missing && (in_demand || array.is_some() && !is_retained));
+            match array {
+                Some(array) if is_retained && (is_missing || !in_demand) => {
+                    self.releases.push(Release::Array(array, id));
+                }
+                None if references == 0 => {
+                    self.forget_recipe(id);
+                    self.values.remove(id.index());
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn set_pending(&mut self, id: ValueId, is_pending: bool) {
+        let value = &mut self.values[id.index()];
+        if std::mem::replace(&mut value.is_pending, is_pending) == is_pending {
+            return;
+        }
+        let change = if is_pending { 1 } else { -1 };
+        self.pending = self.pending.wrapping_add_signed(change as isize);
+        debug_assert!(value.recipe.is_some(), "a pending value has a recipe");
+        let Some((slot, _)) = value.recipe else { return };
+        let node = &mut self.recipes[slot as usize];
+        node.pending_outputs = node.pending_outputs.wrapping_add_signed(change);
+        if node.pending_outputs == u32::from(is_pending) {
+            for input in node.recipe.operands.iter().filter_map(|operand| operand.input) {
+                let demand = &mut self.values[input.index()].demand;
+                *demand = demand.wrapping_add_signed(change);
+                self.changed.push(input);
+            }
+        }
+    }
+}
