@@ -2,13 +2,13 @@
 
 use std::hint::black_box;
 
-use gpugc::{Array, Backend, Result, Runtime, Stream};
+use gpugc::{Array, Backend, Output, Result, Runtime, Stream};
 
 const BYTES: usize = 64 << 10;
 
 type Operation = fn(&Runtime, &Stream, &[Array<u8>; 3], usize) -> Result<()>;
 
-const OPERATIONS: [(&str, Operation); 6] = [
+const OPERATIONS: [(&str, Operation); 8] = [
     ("allocate-and-drop", |rt, stream, _, _| rt.alloc::<u8>(BYTES, stream).map(consume)),
     ("nursery-miss", |rt, stream, _, round| {
         rt.alloc::<u8>(BYTES + round % 8192 * 256, stream).map(consume)
@@ -20,6 +20,14 @@ const OPERATIONS: [(&str, Operation); 6] = [
     ("write-guard", |_, stream, [a, ..], _| a.write(stream).map(consume)),
     ("three-guards", |_, stream, [a, b, c], _| {
         stream.guards((a.reading(), b.reading(), c.writing())).map(consume)
+    }),
+    ("launch-by-hand", |rt, stream, [a, b, _], _| {
+        let made = rt.alloc::<u8>(BYTES, stream)?;
+        stream.guards((a.reading(), b.reading(), made.overwriting())).map(consume)
+    }),
+    ("launch-by-recipe", |rt, stream, [a, b, _], _| {
+        let (inputs, output) = ((a.reading(), b.reading()), Output::<u8>::new(BYTES));
+        rt.compute(inputs, output, stream, |from, to, _| Ok((from, to)).map(consume)).map(consume)
     }),
 ];
 

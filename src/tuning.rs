@@ -337,7 +337,7 @@ pub(crate) const OPERANDS_PER_STEP: usize = 8;
 /// and pins may have taken the rest by then.
 pub(crate) const RECOMPUTED_STEP_SHARE: usize = 2;
 
-/// The host's work for one step, beside the closure's.
+/// The host's work for one step, which is added to a measured or guessed cost.
 pub(crate) const RECOMPUTED_STEP_OVERHEAD: Duration = Duration::from_micros(5);
 
 /// This many dead values are kept on record however few arrays there are.

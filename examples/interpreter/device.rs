@@ -1,11 +1,14 @@
 //! The kernels on managed arrays.
 //!
-//! Each takes all its guards in one call, then queues a launch or loops over their slices. Only
-//! those arrays must be resident; the runtime may move or evict all others to make room.
+//! Each is a recipe: a closure that gets guards, then queues a launch or loops over their slices.
+//! Only those arrays must be resident. To make room the runtime may move or evict all others, or
+//! drop them and call their closures again later.
+
+use std::sync::Arc;
 
 use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
 use gpugc::cudarc::nvrtc::Ptx;
-use gpugc::{Array, Launch, ReadGuard, Result, Runtime, Stream};
+use gpugc::{Array, Launch, Output, ReadGuard, Reading, Result, Runtime, Stream, WriteGuard};
 
 use crate::element::{Element, Op, Type};
 use crate::error::Fallible;
@@ -19,7 +22,7 @@ pub(crate) struct Device {
     pub(crate) rt: Runtime,
     pub(crate) stream: Stream,
     /// Only on CUDA.
-    kernels: Option<Kernels>,
+    kernels: Option<Arc<Kernels>>,
 }
 
 /// The vectors are indexed by [`Type`].
@@ -33,8 +36,25 @@ struct Kernels {
 pub(crate) enum Operand<T> {
     Scalar(T),
     Array(Array<T>),
+}
+
+/// What a closure keeps of an operand. Owning the array would keep that alive and shared.
+#[derive(Clone, Copy)]
+enum Source<T> {
+    Scalar(T),
+    Input,
     /// What the output held before. A read guard on it would conflict with the write guard.
     Output,
+}
+
+impl<T: Element> Operand<T> {
+    fn source(&self) -> Source<T> {
+        if let Self::Scalar(value) = self { Source::Scalar(*value) } else { Source::Input }
+    }
+
+    fn reading(&self) -> Vec<Reading<'_, T>> {
+        if let Self::Array(array) = self { vec![array.reading()] } else { Vec::new() }
+    }
 }
 
 impl Kernels {
@@ -56,79 +76,64 @@ impl Kernels {
 
 impl Device {
     pub(crate) fn new(rt: &Runtime) -> Fallible<Self> {
-        Ok(Self { rt: rt.clone(), stream: rt.stream()?, kernels: Kernels::load(rt)? })
+        Ok(Self { rt: rt.clone(), stream: rt.stream()?, kernels: Kernels::load(rt)?.map(Arc::new) })
     }
 
     /// The integers below `len`.
     pub(crate) fn iota(&self, len: usize) -> Result<Array<i32>> {
-        let array = self.rt.alloc(len, &self.stream)?;
-        let mut out = array.overwrite(&self.stream)?;
-        if let Some(kernels) = &self.kernels {
+        let kernels = self.kernels.clone();
+        self.rt.compute((), Output::new(len), &self.stream, move |(), mut out, stream| {
+            let Some(kernels) = &kernels else {
+                out.host()?.iter_mut().zip(0..).for_each(|(out, index)| *out = index);
+                return Ok(());
+            };
             // SAFETY: the arguments are the kernel's, and it writes the `len` elements of `out`.
-            unsafe { run(self.stream.launch(&kernels.iota).arg(&out), &(len as u32))? }
-        } else {
-            out.host()?.iter_mut().zip(0..).for_each(|(out, index)| *out = index);
-        }
-        Ok(array)
+            unsafe { run(stream.launch(&kernels.iota).arg(&out), &(len as u32)) }
+        })
     }
 
-    /// Sets each element of `out` to `op` of the operands' elements.
+    /// A new array of `op` of the operands' elements.
     pub(crate) fn map<T: Element>(
         &self,
         op: Op,
         operands: [Operand<T>; 2],
-        out: &Array<T>,
-    ) -> Result<()> {
-        let reads = operands.each_ref().map(|operand| match operand {
-            Operand::Array(array) => vec![array.reading()],
-            _ => Vec::new(),
-        });
-        let in_place = operands.iter().any(|operand| matches!(operand, Operand::Output));
-        let write = if in_place { out.writing() } else { out.overwriting() };
-        let (inputs, mut out) = self.stream.guards((reads, write))?;
-        assert!(inputs.iter().flatten().all(|input| input.len() == out.len()));
+        len: usize,
+    ) -> Result<Array<T>> {
+        let (kernels, sources) = (self.kernels.clone(), operands.each_ref().map(Operand::source));
+        let inputs = operands.each_ref().map(Operand::reading);
+        self.rt.compute(inputs, Output::new(len), &self.stream, move |inputs, out, stream| {
+            map(kernels.as_deref(), op, sources, inputs, out, stream)
+        })
+    }
 
-        let Some(kernels) = &self.kernels else {
-            let [a, b] = inputs.each_ref().map(|input| input.first().map(ReadGuard::host));
-            let (a, b) = (a.transpose()?, b.transpose()?);
-            for (index, out) in out.host()?.iter_mut().enumerate() {
-                let element = |operand: &Operand<T>, slice: Option<&[T]>| match operand {
-                    Operand::Scalar(value) => *value,
-                    _ => slice.map_or(*out, |slice| slice[index]),
-                };
-                *out = T::apply(op, element(&operands[0], a), element(&operands[1], b));
-            }
-            return Ok(());
-        };
-        let (op, null, unused, len) = (op as u32, 0u64, T::from(0), out.len() as u32);
-        let mut launch = self.stream.launch(&kernels.map[T::TYPE as usize]);
-        launch.arg(&op);
-        for (operand, input) in operands.iter().zip(&inputs) {
-            match operand {
-                Operand::Scalar(value) => launch.arg(&null).arg(value),
-                Operand::Array(_) => launch.arg(&input[0]).arg(&unused),
-                Operand::Output => launch.arg(&out).arg(&unused),
-            };
-        }
-        // SAFETY: the arguments are the kernel's, each array has `len` elements, and it writes
-        // only to `out`.
-        unsafe { run(launch.arg(&out), &len) }
+    /// `left op= right`, in place.
+    pub(crate) fn update<T: Element>(
+        &self,
+        left: &Array<T>,
+        op: Op,
+        right: &Operand<T>,
+    ) -> Result<()> {
+        let (kernels, sources) = (self.kernels.clone(), [Source::Output, right.source()]);
+        let inputs = (right.reading(), left.writing());
+        self.rt.compute(inputs, (), &self.stream, move |(right, out), (), stream| {
+            map(kernels.as_deref(), op, sources, [Vec::new(), right], out, stream)
+        })
     }
 
     pub(crate) fn convert<T: Element, U: Element>(&self, from: &Array<T>) -> Result<Array<U>> {
-        let array = self.rt.alloc(from.len(), &self.stream)?;
-        let (from, mut out) = self.stream.guards((from.reading(), array.overwriting()))?;
-        if let Some(kernels) = &self.kernels {
+        let (kernels, output) = (self.kernels.clone(), Output::new(from.len()));
+        self.rt.compute(from.reading(), output, &self.stream, move |from, mut out, stream| {
+            let Some(kernels) = &kernels else {
+                for (out, &element) in out.host()?.iter_mut().zip(from.host()?) {
+                    *out = U::narrow(element.into());
+                }
+                return Ok(());
+            };
             let kernel = &kernels.convert[T::TYPE as usize][U::TYPE as usize];
             // SAFETY: the arguments are the kernel's, the arrays are equally long, and it writes
             // only to `out`.
-            unsafe { run(self.stream.launch(kernel).arg(&from).arg(&out), &(out.len() as u32))? }
-        } else {
-            for (out, &element) in out.host()?.iter_mut().zip(from.host()?) {
-                *out = U::narrow(element.into());
-            }
-        }
-        Ok(array)
+            unsafe { run(stream.launch(kernel).arg(&from).arg(&out), &(out.len() as u32)) }
+        })
     }
 
     /// Combines all the elements, if there are any, in an order that depends only on their number.
@@ -141,26 +146,63 @@ impl Device {
 
     /// Cuts the array into at most [`FAN_IN`] rows, and combines each column from the top down.
     fn fold<T: Element>(&self, op: Op, from: &Array<T>) -> Result<Array<T>> {
-        let len = from.len().div_ceil(FAN_IN);
-        let array = self.rt.alloc(len, &self.stream)?;
-        let (from, mut out) = self.stream.guards((from.reading(), array.overwriting()))?;
-        if let Some(kernels) = &self.kernels {
+        let (kernels, len) = (self.kernels.clone(), from.len().div_ceil(FAN_IN));
+        let output = Output::new(len);
+        self.rt.compute(from.reading(), output, &self.stream, move |from, mut out, stream| {
+            let Some(kernels) = &kernels else {
+                let ((first, rest), out) = (from.host()?.split_at(len), out.host()?);
+                out.copy_from_slice(first);
+                for row in rest.chunks(len) {
+                    for (total, &element) in out.iter_mut().zip(row) {
+                        *total = T::apply(op, *total, element);
+                    }
+                }
+                return Ok(());
+            };
             let (op, from_len, len) = (op as u32, from.len() as u32, len as u32);
-            let mut launch = self.stream.launch(&kernels.fold[T::TYPE as usize]);
+            let mut launch = stream.launch(&kernels.fold[T::TYPE as usize]);
             // SAFETY: the arguments are the kernel's. It reads below `from_len`, which is at least
             // `len`, and writes the `len` elements of `out`.
-            unsafe { run(launch.arg(&op).arg(&from).arg(&from_len).arg(&out), &len)? }
-        } else {
-            let ((first, rest), out) = (from.host()?.split_at(len), out.host()?);
-            out.copy_from_slice(first);
-            for row in rest.chunks(len) {
-                for (total, &element) in out.iter_mut().zip(row) {
-                    *total = T::apply(op, *total, element);
-                }
-            }
-        }
-        Ok(array)
+            unsafe { run(launch.arg(&op).arg(&from).arg(&from_len).arg(&out), &len) }
+        })
     }
+}
+
+/// Sets each element of `out` to `op` of the sources' elements.
+fn map<T: Element>(
+    kernels: Option<&Kernels>,
+    op: Op,
+    sources: [Source<T>; 2],
+    inputs: [Vec<ReadGuard<T>>; 2],
+    mut out: WriteGuard<T>,
+    stream: &Stream,
+) -> Result<()> {
+    assert!(inputs.iter().flatten().all(|input| input.len() == out.len()));
+    let Some(kernels) = kernels else {
+        let [a, b] = inputs.each_ref().map(|input| input.first().map(ReadGuard::host));
+        let (a, b) = (a.transpose()?, b.transpose()?);
+        for (index, out) in out.host()?.iter_mut().enumerate() {
+            let element = |source, slice: Option<&[T]>| match source {
+                Source::Scalar(value) => value,
+                _ => slice.map_or(*out, |slice| slice[index]),
+            };
+            *out = T::apply(op, element(sources[0], a), element(sources[1], b));
+        }
+        return Ok(());
+    };
+    let (op, null, unused, len) = (op as u32, 0u64, T::from(0), out.len() as u32);
+    let mut launch = stream.launch(&kernels.map[T::TYPE as usize]);
+    launch.arg(&op);
+    for (source, input) in sources.iter().zip(&inputs) {
+        match source {
+            Source::Scalar(value) => launch.arg(&null).arg(value),
+            Source::Input => launch.arg(&input[0]).arg(&unused),
+            Source::Output => launch.arg(&out).arg(&unused),
+        };
+    }
+    // SAFETY: the arguments are the kernel's, each array has `len` elements, and it writes only to
+    // `out`.
+    unsafe { run(launch.arg(&out), &len) }
 }
 
 /// Adds `len` as the last argument, and queues that many threads.

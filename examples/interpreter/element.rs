@@ -60,7 +60,7 @@ pub(crate) enum Op {
 }
 
 pub(crate) trait Element:
-    Pod + DeviceRepr + Send + PartialOrd + From<u8> + Into<f64>
+    Pod + DeviceRepr + Send + Sync + PartialOrd + From<u8> + Into<f64>
 {
     const TYPE: Type;
 

@@ -45,9 +45,7 @@ impl Vector {
     ) -> Fallible<Self> {
         with_type!(ty, T => {
             let operands = [operand::<T>(left, len)?, operand(right, len)?];
-            let out = device.rt.alloc(len, &device.stream)?;
-            device.map(op, operands, &out)?;
-            Self::new(out)
+            Self::new(device.map(op, operands, len)?)
         })
     }
 
@@ -104,7 +102,7 @@ impl Vector {
                 copy.copy_from_array(&self.bytes, &device.stream)?;
                 self.bytes = copy;
             }
-            Ok(device.map(op, [Operand::Output, right], &self.bytes.cast()?.slice(range)?)?)
+            Ok(device.update(&self.bytes.cast()?.slice(range)?, op, &right)?)
         })
     }
 

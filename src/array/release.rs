@@ -46,7 +46,9 @@ impl<T: Pod> Array<T> {
     /// Whether the array has a block on the device at this moment.
     pub fn is_resident(&self) -> bool {
         let state = self.handle.lock_unless_forked();
-        state.is_some_and(|state| state.block().is_some() && !state.is_retained())
+        state.is_some_and(|state| {
+            state.block().is_some() && !(state.is_retained() && state.borrows.is_empty())
+        })
     }
 
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so

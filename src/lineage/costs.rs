@@ -53,8 +53,11 @@ pub(super) struct Costs {
 impl Costs {
     pub(super) fn of_recipe(&self, recipe: &Recipe) -> f64 {
         let known = recipe.seconds.or_else(|| self.kinds.get(&recipe.kind)?.estimate());
-        let guess = || recipe.bytes as f64 / (KERNEL_TO_LINK_SPEED * ASSUMED_LINK_SPEED);
-        known.map_or_else(guess, f64::from) + RECOMPUTED_STEP_OVERHEAD.as_secs_f64()
+        let guess = || {
+            recipe.bytes as f64 / (KERNEL_TO_LINK_SPEED * ASSUMED_LINK_SPEED)
+                + RECOMPUTED_STEP_OVERHEAD.as_secs_f64()
+        };
+        known.map_or_else(guess, f64::from)
     }
 
     /// In one direction.

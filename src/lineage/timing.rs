@@ -11,7 +11,7 @@ use super::costs::Kind;
 use crate::backend::Driver;
 use crate::order::{Order, StreamId};
 use crate::trace::Mark;
-use crate::tuning::{SMALLEST_TIMED_COPY, SMALLEST_TIMED_RECIPE};
+use crate::tuning::{RECOMPUTED_STEP_OVERHEAD, SMALLEST_TIMED_COPY, SMALLEST_TIMED_RECIPE};
 
 /// What was timed.
 #[derive(Clone, Copy)]
@@ -94,10 +94,11 @@ impl Lineage {
     }
 
     fn note_time(&self, timed: Timed, time: Duration) {
-        let (graph, seconds) = (&mut *self.graph.lock_silently(), time.as_secs_f32());
+        let graph = &mut *self.graph.lock_silently();
         match timed {
-            Timed::Copy(len) => graph.costs.note_copy(len, seconds),
+            Timed::Copy(len) => graph.costs.note_copy(len, time.as_secs_f32()),
             Timed::Recipe(kind, recorded) => {
+                let seconds = (time + RECOMPUTED_STEP_OVERHEAD).as_secs_f32();
                 graph.costs.note_run(kind, seconds);
                 if let Some((slot, serial)) = recorded
                     && let Some(node) = graph.recipes.get_mut(slot as usize)

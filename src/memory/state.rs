@@ -128,7 +128,7 @@ impl ArrayState {
         }
         if self.fast_path != FastPathState(stream) {
             let wanted = matches!(self.residency, Residency::Device(_, Blank | Dirty | Clean(_)));
-            if !(wanted && self.usage.is_ordered_for(stream))
+            if !(wanted && !self.is_retained() && self.usage.is_ordered_for(stream))
                 || for_guard && !self.listed_as_guarded
             {
                 return false;

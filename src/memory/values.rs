@@ -144,15 +144,19 @@ impl DeviceState {
         }
     }
 
-    /// Takes the retained arrays off the device.
-    pub(crate) fn evict_retained(&self) -> Result<()> {
+    /// Takes the retained arrays off the device, and returns their bytes.
+    pub(crate) fn evict_retained(&self) -> Result<usize> {
+        let mut evicted = 0;
         for header in self.table.iter().take_while(|_| self.lineage.has_dropped()) {
             let mut state = header.lock();
-            if state.is_retained() {
-                state.evict(0, self)?.into_iter().for_each(|block| self.give_up(block, None));
+            if state.is_retained()
+                && let Some(fenced) = state.evict(0, self)?
+            {
+                evicted += fenced.block.len;
+                self.give_up(fenced, None);
             }
         }
-        Ok(())
+        Ok(evicted)
     }
 }
 

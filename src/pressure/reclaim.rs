@@ -21,7 +21,7 @@ pub struct GcReport {
     pub collected_bytes: usize,
     /// The bytes that compaction moved.
     pub moved_bytes: usize,
-    /// The bytes of the arrays that were sent to the host.
+    /// The bytes of the arrays that were sent to the host, or dropped.
     pub evicted_bytes: usize,
     /// The device bytes that went back to the driver.
     pub returned_bytes: usize,
@@ -51,13 +51,14 @@ impl Ladder {
         let collected = self.collect(Extent::Complete, &mut attempt);
         self.resources.drop_all_unused();
         order.stop_closed();
-        memory.evict_retained()?;
+        let mut evicted_bytes = memory.evict_retained()?;
         let mut pool = memory.pool();
         let before = pool.pages.reserved();
         let bypass = memory.nurseries.bypass();
         pool.drain_all(memory);
-        let evicted_bytes =
-            if evict_all { self.evict_down_to(&mut pool, 0, &mut attempt)? } else { 0 };
+        if evict_all {
+            evicted_bytes += self.evict_down_to(&mut pool, 0, &mut attempt)?;
+        }
         let moved_bytes = self.pack(&mut pool)?;
         pool.pages.trim(usize::MAX, order)?;
         pool.drop_spares();

@@ -49,7 +49,10 @@ impl World<'_> {
     pub(crate) fn audit(&mut self) -> Stats {
         self.observe();
         let (stats, model) = (self.rig.rt.stats(), &self.model);
-        let live = self.live_bytes();
+        let (dropped, retained) = self.dropped_and_retained_bytes();
+        self.totals.audits_with_retained_inputs += u64::from(retained > 0);
+        // A retained array that is still guarded is among the model's too.
+        let live = stats.live_bytes.clamp(self.live_bytes(), self.live_bytes() + retained);
         let budget = self.budget * model.page;
         assert_eq!((stats.live_bytes, stats.budget_bytes), (live, budget), "{stats:?}");
         assert_eq!(live + stats.nursery_bytes + stats.free_bytes, stats.reserved_bytes);
@@ -68,7 +71,10 @@ impl World<'_> {
         let on_host = stats.pinned_host_bytes + stats.pageable_host_bytes;
         let most_spilled = spill_limit.saturating_add(overdraft).min(self.spillable()).min(on_host);
         self.totals.pageable_spills += u64::from(stats.spilled_bytes > stats.pinned_host_bytes);
-        assert!(stats.spilled_bytes <= most_spilled, "{stats:?}");
+        assert!(
+            stats.spilled_bytes <= if dropped > 0 { on_host } else { most_spilled },
+            "{stats:?}"
+        );
         assert!(stats.nursery_hits <= stats.allocations, "{stats:?}");
         assert!(stats.cleanup_errors == 0 || self.faults.ever_fired(), "{stats:?}");
         if let Some(simulator) = &self.rig.simulator {
@@ -79,6 +85,15 @@ impl World<'_> {
             assert_eq!(counted, (usage.device_bytes, usage.pinned_bytes, usage.pageable_bytes));
         }
         stats
+    }
+
+    /// Inputs are retained, on the device or the host, only while some array is dropped.
+    pub(crate) fn dropped_and_retained_bytes(&self) -> (usize, usize) {
+        let Some(report) = self.settings.recipes.then(|| self.rig.rt.report()) else {
+            return (0, 0);
+        };
+        assert!(report.dropped_bytes > 0 || report.retained_bytes == 0, "{report}");
+        (report.dropped_bytes, report.retained_bytes)
     }
 
     /// The bytes of the resident arrays' blocks, where those that share memory count it once.

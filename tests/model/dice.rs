@@ -7,7 +7,7 @@ use gpugc::sim::Call;
 use proptest::prelude::{Strategy, any};
 
 use crate::contents::CELLS_PER_PAGE;
-use crate::op::{Collector, Mode, Op, Order, Part, Source};
+use crate::op::{Collector, Mode, Op, Order, Part, Recipe, Source};
 use crate::resources::LIMITS;
 use crate::settings::{BUDGETS, DEVICE_PAGES};
 use crate::support::Adopted;
@@ -31,6 +31,7 @@ const WEIGHTS: &[(u32, Decode)] = &[
     (14, |d| Op::UseGuard { guard: d.byte(), with: d.part() }),
     (2, |d| Op::CheckGuard(d.byte())),
     (18, |d| Op::Close(d.byte())),
+    (90, |d| Op::Compute { recipe: d.recipe(), evict: d.flip(), on: d.byte() }),
     (12, |d| Op::Check { part: d.part(), on: d.byte() }),
     (8, |d| Op::CopyFrom { part: d.part(), on: d.byte() }),
     (3, |d| Op::Zero { part: d.part(), on: d.byte() }),
@@ -159,6 +160,15 @@ impl Dice {
     fn order(&mut self) -> Order {
         let (kind, key) = (self.below(LIMITS.len()), self.maybe().map(|key| key % 4));
         Order { kind, key, cells: self.cells(), fails: self.below(16) == 15 }
+    }
+
+    fn recipe(&mut self) -> Recipe {
+        match self.below(4) {
+            0 => Recipe::Generate { cells: self.cells() },
+            1 => Recipe::Combine { first: self.part(), second: self.part() },
+            2 => Recipe::Chain { from: self.part(), links: self.below(3) },
+            _ => Recipe::Update { to: self.part(), from: self.part() },
+        }
     }
 
     fn part(&mut self) -> Part {

@@ -16,6 +16,7 @@ impl World<'_> {
         self.totals.moved_bytes += stats.moved_bytes as u64;
         self.totals.evicted_bytes += stats.evicted_bytes as u64;
         self.totals.prefetched_bytes += stats.prefetched_bytes as u64;
+        self.totals.recomputed_bytes += stats.recomputed_bytes as u64;
         if self.settings.eviction == Eviction::Lru {
             assert_eq!(stats.prefetched_bytes, 0);
             self.totals.evicted_by_lru += stats.evicted_bytes as u64;
@@ -66,6 +67,7 @@ impl World<'_> {
             rig.rt.perform_gc().unwrap();
             let stats = rig.rt.stats();
             assert_eq!((stats.reserved_bytes, stats.pinned_host_bytes), (0, 0), "{stats:?}");
+            assert_eq!(rig.rt.report().recipe_values, 0);
             assert_eq!(stats.resource_bytes, 0, "{stats:?}");
             assert_eq!((stats.pageable_host_bytes, stats.host_data_bytes), (0, 0), "{stats:?}");
             assert!(stats.cleanup_errors == 0 || self.faults.ever_fired(), "{stats:?}");

@@ -28,6 +28,7 @@ mod model;
 mod op;
 mod pins;
 mod prediction;
+mod recipes;
 mod reclaim;
 mod regressions;
 mod resources;

@@ -44,6 +44,26 @@ pub(crate) struct Order {
     pub(crate) fails: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Recipe {
+    Generate {
+        cells: usize,
+    },
+    Combine {
+        first: Part,
+        second: Part,
+    },
+    /// `x = f(x)`, with this many links that die.
+    Chain {
+        from: Part,
+        links: usize,
+    },
+    Update {
+        to: Part,
+        from: Part,
+    },
+}
+
 /// `on` names a stream.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Op {
@@ -95,6 +115,12 @@ pub(crate) enum Op {
     },
     CheckGuard(u8),
     Close(u8),
+    Compute {
+        recipe: Recipe,
+        /// Whether the latest array is then evicted, so that its inputs are needed.
+        evict: bool,
+        on: u8,
+    },
 
     Check {
         part: Part,

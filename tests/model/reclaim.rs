@@ -49,6 +49,7 @@ impl World<'_> {
     }
 
     pub(crate) fn reclaim(&mut self, evict_all: bool) -> Option<()> {
+        let (dropped_before, _) = self.dropped_and_retained_bytes();
         let (before, rt) = (self.audit(), &self.rig.rt);
         let result = if evict_all { rt.release_all() } else { rt.perform_gc() };
         self.knots.assert_no_garbage();
@@ -68,12 +69,16 @@ impl World<'_> {
         );
         assert_eq!(report.moved_bytes, after.moved_bytes - before.moved_bytes);
         assert_eq!(report.evicted_bytes, after.evicted_bytes - before.evicted_bytes);
-        let gone = before.live_bytes - after.live_bytes;
-        assert_eq!(report.collected_bytes + report.evicted_bytes, gone, "{report:?}");
-        let model = &self.model;
-        let away = (0..model.stores.len()).filter(|&store| !model.stores[store].resident);
-        assert!(after.spilled_bytes <= away.map(|store| model.block_bytes(store)).sum());
-        assert!(evict_all || report.evicted_bytes == 0);
+        assert_eq!(self.dropped_and_retained_bytes().1, 0);
+        // The model does not know which inputs are retained for dropped arrays.
+        if dropped_before == 0 {
+            let gone = before.live_bytes - after.live_bytes;
+            assert_eq!(report.collected_bytes + report.evicted_bytes, gone, "{report:?}");
+            let model = &self.model;
+            let away = (0..model.stores.len()).filter(|&store| !model.stores[store].resident);
+            assert!(after.spilled_bytes <= away.map(|store| model.block_bytes(store)).sum());
+            assert!(evict_all || report.evicted_bytes == 0);
+        }
         if self.settings.slabs || self.faults.refused() {
             return Some(());
         }

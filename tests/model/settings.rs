@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     pub(crate) eviction: Eviction,
     /// Whether uses are logged, which takes guards off their fast path and records events.
     pub(crate) log_uses: bool,
+    /// Whether arrays are made from recipes. The counters can be checked more exactly without.
+    pub(crate) recipes: bool,
     pub(crate) slabs: bool,
     /// Whether the simulated device shares the host's memory, and so reports none as free.
     pub(crate) integrated: bool,
@@ -39,20 +41,22 @@ impl Settings {
     pub(crate) fn strategy() -> impl Strategy<Value = Self> {
         let limits = (option::weighted(0.4, 0..8usize), option::weighted(0.2, 0..40usize));
         let flags = (weighted(0.25), weighted(0.15), weighted(0.3), weighted(0.1));
-        (any::<u64>(), BUDGETS, flags, limits, 1..8usize, (weighted(0.25), weighted(0.1))).prop_map(
+        let features = (weighted(0.25), weighted(0.1), weighted(0.5));
+        (any::<u64>(), BUDGETS, flags, limits, 1..8usize, features).prop_map(
             |(
                 seed,
                 budget,
                 (no_eviction, slabs, charges, integrated),
                 (nursery_limit, spill_limit),
                 audit_period,
-                (lru, log_uses),
+                (lru, log_uses, recipes),
             )| Self {
                 seed,
                 budget,
                 no_eviction,
                 eviction: if lru { Eviction::Lru } else { Eviction::Predictive },
                 log_uses,
+                recipes,
                 slabs,
                 integrated,
                 charges,

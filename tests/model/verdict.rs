@@ -92,6 +92,13 @@ impl World<'_> {
             {
                 self.totals.injected_errors += 1;
             }
+            // A step that no longer fits on the device needs page-locked memory.
+            Error::OutOfMemory(_)
+                if self.dropped_and_retained_bytes().0 > 0
+                    && self.rig.rt.stats().pageable_host_bytes > 0 =>
+            {
+                self.totals.injected_errors += 1;
+            }
             Error::OutOfMemory(report) => self.judge_shortage(report, &forecast.needs),
             _ => panic!("expected {forecast:?}, but: {error}"),
         }

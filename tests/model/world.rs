@@ -155,6 +155,7 @@ impl World<'_> {
             Op::UseGuard { guard, with } => self.use_guard(guard, with),
             Op::CheckGuard(guard) => self.check_guard(guard),
             Op::Close(guard) => remove(&mut self.guards, guard).map(drop),
+            Op::Compute { recipe, evict, on } => self.compute(recipe, evict, &self.queue(on)),
             Op::Check { part, on } => {
                 self.view(part).map(|view| self.check(&view, &self.queue(on)))
             }

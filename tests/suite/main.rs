@@ -44,6 +44,7 @@ mod process;
 mod promise;
 mod raw_streams;
 mod readme;
+mod recipes;
 mod reports;
 mod resources;
 mod retainers;

@@ -206,6 +206,23 @@ impl Rig {
         }
     }
 
+    /// The two have the same length.
+    pub(crate) fn copy(
+        &self,
+        to: &mut WriteGuard<u32>,
+        from: &ReadGuard<u32>,
+        stream: &Stream,
+    ) -> Result<()> {
+        match self.rt.backend() {
+            _ if to.is_empty() => Ok(()),
+            Backend::Host => to.copy_from(from.host()?),
+            Backend::Sim => (stream.simulate().input(from).output(to))
+                .run(|from, to| to[0].copy_from_slice(from[0])),
+            _ => (stream.cuda()?.memcpy_dtod(&from.cuda()?, &mut to.cuda()?))
+                .map_err(gpugc::Error::recipe),
+        }
+    }
+
     pub(crate) fn step(&self, to: &mut WriteGuard<u32>, stream: &Stream) -> Result<()> {
         // SAFETY: the guard is this stream's, and borrowed mutably.
         unsafe { self.step_at(to.address(), to.len(), stream) }

@@ -10,6 +10,9 @@ use super::kernel::Kernel;
 use super::verify::{Seed, Verifier};
 use crate::log::Access;
 
+/// About what the host takes to queue a launch, which the log does not record.
+const HOST_TIME: Duration = Duration::from_micros(5);
+
 /// What all of a replay's launches share. A recipe may outlive its step, so it owns this.
 pub(super) struct Launcher {
     pub(super) kernel: Kernel,
@@ -86,7 +89,7 @@ impl Launch {
         on: &Stream,
     ) -> gpugc::Result<()> {
         let (by, has_run) = (Arc::clone(by), AtomicBool::new(false));
-        let cost = Duration::from_nanos(self.nanoseconds);
+        let cost = Duration::from_nanos(self.nanoseconds) + HOST_TIME;
         rt.compute_with_cost(wanted, (), cost, on, move |guards, (), on| {
             if has_run.swap(true, Relaxed) {
                 by.recomputed_nanoseconds.fetch_add(self.nanoseconds, Relaxed);

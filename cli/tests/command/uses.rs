@@ -47,6 +47,25 @@ fn a_loop_loads_the_same_with_or_without_verifying() {
 }
 
 #[test]
+fn recomputing_runs_launches_again_in_place_of_loads() {
+    for flags in ["", "--verify", "--backend host --verify"] {
+        let run = replay(log(LOOP), &format!("{ROOM_FOR_TWO} --recompute {flags}"));
+        let bytes = ["loaded_bytes", "written_back_bytes", "recomputed_bytes"];
+        assert_eq!(bytes.map(|key| run.number(key)), [0, 0, 3 * ARRAY], "{flags}");
+        assert_eq!(run.json()["recomputed_seconds"], 4.5e-6);
+    }
+}
+
+#[test]
+fn recomputing_follows_freed_inputs_and_updates_in_place() {
+    let fill = "a4 o4 ! a5 o5 ! a6 o6 ! a7 o7 ! a8 o8 ! a9 o9 ! r4 r5 r6 r7 r8 r9 !";
+    let log = log(&format!("a1 o1 ! a2 r1 o2 ! f1 w2 ! {fill} r2 !"));
+    let run = replay(log, "--budget 24MiB --eviction lru --recompute --verify");
+    assert_eq!((run.number("loaded_bytes"), run.err.as_str()), (0, ""));
+    assert_eq!(run.json()["recomputed_seconds"], 4.5e-6);
+}
+
+#[test]
 fn only_a_log_of_uses_has_the_keys_for_launches() {
     let keys = |run: Run| Vec::from_iter(run.json().as_object().unwrap().keys().cloned());
     let added = |mut with: Vec<String>, without: Vec<String>| {
@@ -56,8 +75,8 @@ fn only_a_log_of_uses_has_the_keys_for_launches() {
     };
     assert_eq!(
         added(keys(replay(log(LOOP), "")), keys(replay(CLEAN, "--passes 2 --eviction lru"))),
-        "launch_seconds launches least_loaded_bytes prefetched_bytes recomputed_seconds \
-         written_back_bytes"
+        "launch_seconds launches least_loaded_bytes prefetched_bytes recomputed_bytes \
+         recomputed_seconds written_back_bytes"
     );
     assert_eq!(
         added(keys(inspect(log(LOOP))), keys(inspect(CLEAN))),
@@ -286,5 +305,15 @@ fn announcing_brings_irregular_programs_near_the_least() {
         let [silent, announced] =
             ["", "--announce"].map(|flag| loaded_by(name, &format!("--budget 0.5x {flag}")).0);
         assert!(announced <= 1.3 && silent > 2.0, "{name}: {announced} and {silent}");
+    }
+}
+
+#[test]
+fn training_recomputes_most_of_what_it_would_load() {
+    for name in ["gpt-train", "resnet-train"] {
+        let (share, run) = loaded_by(name, "--budget 0.5x --recompute");
+        let seconds = |key| run.json()[key].as_f64().unwrap();
+        assert!(share < 0.25, "{name} loads {share} times the least without recipes");
+        assert!(seconds("recomputed_seconds") < seconds("launch_seconds") / 4.0, "{name}");
     }
 }

@@ -60,6 +60,15 @@ fn idle_arrays_are_evicted() {
 }
 
 #[test]
+fn with_no_room_on_the_host_idle_arrays_are_recomputed() {
+    let rt = builder().evict(true).spill_limit(0).build().unwrap();
+    let body = "let a = iota(250000) * n; a[1..] += 1; f(n - 1) + a[2]";
+    let source = format!("fn f(n) {{ if n {{ {body} }} else {{ 0 }} }}; print(f(40))");
+    assert_eq!(script(&rt, &source), format!("{}\n", (1..=40).map(|n| 2 * n + 1).sum::<i32>()));
+    assert!(rt.stats().recomputed_bytes > BUDGET);
+}
+
+#[test]
 fn churn_passes_a_hundred_budgets_through_cycles() {
     let arrays = 1700;
     assert!(arrays * MIB >= 100 * BUDGET);
