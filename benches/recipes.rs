@@ -8,6 +8,7 @@
 mod support;
 mod timing;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
@@ -20,8 +21,9 @@ const LAUNCHES: usize = 100;
 const BATCHES: usize = 1000;
 const WORDS: usize = 256;
 
-type Kernel = Option<&'static CudaFunction>;
-type Way = fn(&Rig, Kernel, [&Array<u32>; 2], &Stream) -> Result<Array<u32>>;
+/// A recipe's closure must own it, and so pays for a clone.
+type Kernel = Arc<Option<CudaFunction>>;
+type Way = fn(&Rig, &Kernel, [&Array<u32>; 2], &Stream) -> Result<Array<u32>>;
 
 const BY_HAND: Way = |rig, kernel, [a, b], stream| {
     let made = rig.rt.alloc(WORDS, stream)?;
@@ -30,19 +32,20 @@ const BY_HAND: Way = |rig, kernel, [a, b], stream| {
 };
 
 const BY_RECIPE: Way = |rig, kernel, [a, b], stream| {
+    let kernel = Arc::clone(kernel);
     let work = move |inputs: [ReadGuard<u32>; 2], to: WriteGuard<u32>, stream: &Stream| {
-        launch(kernel, inputs, to, stream)
+        launch(&kernel, inputs, to, stream)
     };
     rig.rt.compute([a.reading(), b.reading()], Output::new(WORDS), stream, work)
 };
 
 fn launch(
-    kernel: Kernel,
+    kernel: &Kernel,
     [a, _b]: [ReadGuard<u32>; 2],
     mut to: WriteGuard<u32>,
     stream: &Stream,
 ) -> Result<()> {
-    let Some(kernel) = kernel else { return Ok(()) };
+    let Some(kernel) = &**kernel else { return Ok(()) };
     let (len, micros) = (WORDS as u64, 0u32);
     let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
     // SAFETY: the arguments are the kernel's, and it touches `len` words of each array.
@@ -51,7 +54,7 @@ fn launch(
 
 fn main() -> Result<()> {
     let rig = Rig::new(Backend::Auto, |builder| builder);
-    let kernel: Kernel = rig.rt.cuda().is_ok().then(|| &*Box::leak(Box::new(rig.kernel("mix"))));
+    let kernel = Arc::new(rig.rt.cuda().is_ok().then(|| rig.kernel("mix")));
     let stream = rig.stream();
     println!("{}, ns a launch: median (least to most)", rig.rt.device_name());
     for (case, is_chain) in [("y = f(a, b)", false), ("x = f(x, b)", true)] {
@@ -62,7 +65,7 @@ fn main() -> Result<()> {
             stream.synchronize()?;
             let start = Instant::now();
             for _ in 0..LAUNCHES {
-                let made = way(&rig, kernel, [x, b], &stream)?;
+                let made = way(&rig, &kernel, [x, b], &stream)?;
                 if is_chain {
                     *x = made;
                 }

@@ -92,7 +92,7 @@ pub struct List<'a> {
 }
 
 impl<'a> List<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn push<T: Pod>(&mut self, array: &'a Array<T>, access: Access) {
         self.requests.push(array.want(access));
         self.shape.push(array.len());
@@ -181,8 +181,7 @@ impl<W: Wants, const N: usize> Wants for [W; N] {
 
     #[inline(always)]
     fn try_fast<'s>(&self, stream: &'s Stream) -> Option<Self::Guards<'s>> {
-        let each = self.each_ref().map(|wants| wants.try_fast(stream));
-        each.iter().all(Option::is_some).then(|| each.map(|guards| guards.expect("all are there")))
+        all_or_none(self.each_ref().map(|wants| wants.try_fast(stream)))
     }
 
     fn list<'a>(&'a self, list: &mut List<'a>) {
@@ -192,6 +191,11 @@ impl<W: Wants, const N: usize> Wants for [W; N] {
     fn build<'s>(opened: &mut Stack<'s, '_>) -> Self::Guards<'s> {
         std::array::from_fn(|_| W::build(opened))
     }
+}
+
+#[inline(always)]
+pub(super) fn all_or_none<G, const N: usize>(each: [Option<G>; N]) -> Option<[G; N]> {
+    each.iter().all(Option::is_some).then(|| each.map(|guards| guards.expect("all are there")))
 }
 
 macro_rules! tuples {

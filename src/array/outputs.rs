@@ -7,9 +7,9 @@ use bytemuck::Pod;
 
 use super::Array;
 use super::guard::WriteGuard;
-use super::guard_set::{List, Stack};
+use super::guard_set::{List, Stack, Wants, all_or_none};
 use crate::error::Result;
-use crate::stream::Access;
+use crate::stream::{Access, Stream};
 
 /// Asks [`Runtime::compute`](crate::Runtime::compute) for a new array.
 pub struct Output<T> {
@@ -57,6 +57,9 @@ pub trait Outputs {
     fn allocate(&self, with: &impl Allocate) -> Result<Self::Arrays>;
 
     #[doc(hidden)]
+    fn try_fast<'s>(arrays: &Self::Arrays, stream: &'s Stream) -> Option<Self::Guards<'s>>;
+
+    #[doc(hidden)]
     fn list<'a>(arrays: &'a Self::Arrays, list: &mut List<'a>);
 
     #[doc(hidden)]
@@ -70,6 +73,11 @@ impl<T: Pod> Outputs for Output<T> {
     #[inline]
     fn allocate(&self, with: &impl Allocate) -> Result<Array<T>> {
         with.allocate(self.len)
+    }
+
+    #[inline(always)]
+    fn try_fast<'s>(array: &Array<T>, stream: &'s Stream) -> Option<WriteGuard<'s, T>> {
+        array.overwriting().try_fast(stream)
     }
 
     #[inline]
@@ -91,6 +99,10 @@ impl<O: Outputs> Outputs for Vec<O> {
         self.iter().map(|output| output.allocate(with)).collect()
     }
 
+    fn try_fast<'s>(arrays: &Self::Arrays, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        arrays.iter().map(|arrays| O::try_fast(arrays, stream)).collect()
+    }
+
     fn list<'a>(arrays: &'a Self::Arrays, list: &mut List<'a>) {
         list.shape.push(arrays.len());
         arrays.iter().for_each(|arrays| O::list(arrays, list));
@@ -108,6 +120,10 @@ impl<O: Outputs, const N: usize> Outputs for [O; N] {
     fn allocate(&self, with: &impl Allocate) -> Result<Self::Arrays> {
         let made: Vec<_> = self.iter().map(|it| it.allocate(with)).collect::<Result<_>>()?;
         Ok(made.try_into().ok().expect("there is one for each output"))
+    }
+
+    fn try_fast<'s>(arrays: &Self::Arrays, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+        all_or_none(arrays.each_ref().map(|arrays| O::try_fast(arrays, stream)))
     }
 
     fn list<'a>(arrays: &'a Self::Arrays, list: &mut List<'a>) {
@@ -128,6 +144,10 @@ macro_rules! tuples {
 
             fn allocate(&self, with: &impl Allocate) -> Result<Self::Arrays> {
                 Ok(($(self.$field.allocate(with)?,)*))
+            }
+
+            fn try_fast<'s>(arrays: &Self::Arrays, stream: &'s Stream) -> Option<Self::Guards<'s>> {
+                Some(($($part::try_fast(&arrays.$field, stream)?,)*))
             }
 
             fn list<'a>(arrays: &'a Self::Arrays, list: &mut List<'a>) {

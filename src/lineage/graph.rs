@@ -137,6 +137,7 @@ impl Graph {
     }
 
     /// A value on the device, with no recipe. `None` if there are four billion already.
+    #[inline]
     pub(super) fn add_value(&mut self, array: ArrayIndex, len: usize) -> Option<ValueId> {
         let id = ValueId(NonZeroU32::new(u32::try_from(self.values.vacant_key() + 1).ok()?)?);
         self.live += 1;
@@ -159,14 +160,14 @@ impl Graph {
     }
 
     /// Takes over one reference to each of the recipe's values. Returns its slot and serial.
+    #[inline]
     pub(super) fn add_recipe(&mut self, recipe: Recipe) -> (u32, u64) {
         // Each recipe has a value of its own, so their number fits too.
         let (slot, mut outputs) = (self.recipes.vacant_key() as u32, 0);
         for (position, operand) in (0..).zip(&recipe.operands) {
             if let Some(output) = operand.output {
                 self[output].recipe = Some((slot, position));
-                self[output].references -= 1;
-                self.changed.push(output);
+                self.end_reference(output);
                 outputs += 1;
             }
         }
@@ -237,10 +238,15 @@ impl Graph {
         if node.outputs == 0 {
             let Recipe { work, operands, .. } = self.recipes.remove(slot as usize).recipe;
             self.releases.push(Release::Work(work));
-            for input in operands.iter().filter_map(|operand| operand.input) {
-                self[input].references -= 1;
-                self.changed.push(input);
-            }
+            operands.iter().filter_map(|it| it.input).for_each(|input| self.end_reference(input));
+        }
+    }
+
+    #[inline]
+    fn end_reference(&mut self, id: ValueId) {
+        self[id].references -= 1;
+        if self[id].references == 0 && self[id].array.is_none() {
+            self.changed.push(id);
         }
     }
 
@@ -272,11 +278,17 @@ impl Graph {
         }
     }
 
+    #[inline]
     fn set_pending(&mut self, id: ValueId, is_pending: bool) {
-        let value = &mut self.values[id.index()];
-        if std::mem::replace(&mut value.is_pending, is_pending) == is_pending {
-            return;
+        if self[id].is_pending != is_pending {
+            self.toggle_pending(id);
         }
+    }
+
+    fn toggle_pending(&mut self, id: ValueId) {
+        let value = &mut self.values[id.index()];
+        value.is_pending ^= true;
+        let is_pending = value.is_pending;
         let change = if is_pending { 1 } else { -1 };
         self.pending = self.pending.wrapping_add_signed(change as isize);
         debug_assert!(value.recipe.is_some(), "a pending value has a recipe");

@@ -23,7 +23,7 @@ use smallvec::SmallVec;
 pub(crate) use self::costs::Kind;
 use self::graph::Graph;
 pub(crate) use self::graph::{Operand, Place, Recipe, Release, ValueId, Work};
-pub(crate) use self::timing::Timed;
+pub(crate) use self::timing::{Timed, Timing};
 use crate::log;
 use crate::space::ArrayIndex;
 use crate::sync::{Mutex, Rank};
@@ -136,6 +136,7 @@ impl Lineage {
     }
 
     /// Takes a reference to a resident array's value, which is made first if it has none.
+    #[inline]
     pub(crate) fn refer(
         &self,
         value: Option<ValueId>,
@@ -165,6 +166,7 @@ impl Lineage {
     }
 
     /// Takes over one reference to each of the recipe's values.
+    #[inline]
     pub(crate) fn add_recipe(&self, recipe: Recipe) -> Timed {
         if !self.has_recipes() {
             self.has_recipes.store(true, Relaxed);
@@ -218,6 +220,19 @@ impl Lineage {
             (graph[id].place, graph[id].is_being_replaced) = (place, false);
             graph.update(id);
         });
+    }
+
+    /// The usual case of [`try_detach`](Self::try_detach), for a dying array. If it returns true,
+    /// the caller sees to it that [`release_all`](Self::release_all) is called.
+    #[inline]
+    pub(crate) fn detach_if_unneeded(&self, id: ValueId, array: ArrayIndex) -> bool {
+        let mut graph = self.graph.lock_silently();
+        let is_unneeded =
+            graph[id].array == Some(array) && graph[id].demand == 0 && !graph[id].is_pending;
+        if is_unneeded {
+            graph.detach(id);
+        }
+        is_unneeded
     }
 
     /// Takes a value from an array that is about to lose it, unless its bytes are needed. Returns

@@ -30,6 +30,7 @@ pub(crate) enum Timing {
 }
 
 impl Lineage {
+    #[inline]
     pub(crate) fn time_recipe(
         &self,
         kind: Kind,

@@ -1,9 +1,9 @@
 //! An array's header, and where it goes when the array dies.
 //!
-//! An array lives while it has a handle or a borrow, or is retained for a recipe; the header's `Arc` only keeps the header's
-//! memory. Handles and borrows share one strong reference, a [`HeaderRef`], and the last of them
-//! releases it. The count of handles reaches zero only under the array's lock, so exactly one
-//! thread sees the death.
+//! An array lives while it has a handle or a borrow, or is retained for a recipe; the header's `Arc`
+//! only keeps the header's memory. Handles and borrows share one strong reference, a [`HeaderRef`],
+//! and the last of them releases it. The count of handles reaches zero only under the array's lock,
+//! so exactly one thread sees the death.
 //!
 //! A dead array's header goes to the nursery together with its block, so that reusing both takes
 //! one lock and no host allocation.
@@ -20,7 +20,8 @@ use super::residency::Residency;
 use super::state::{ArrayState, FastPathState};
 use super::{DeadBlock, DeviceState};
 use crate::backend::os;
-use crate::log::event;
+use crate::lineage::Releaser;
+use crate::log::{self, event};
 use crate::order::{Stamp, StreamId};
 use crate::shim::{AtomicU64, AtomicUsize, sleep};
 use crate::space::{ArrayIndex, Block, SpanId};
@@ -258,13 +259,20 @@ impl HeaderRef {
     /// The caller has held this lock, the array's own, since it gave up the array's last handle or
     /// borrow, or found it retained with neither. It does not use `self` again.
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
-        if state.value.is_some() && state.retain_if_needed(self.index, &self.memory) {
+        let memory = &self.memory;
+        let detached =
+            state.value.take_if(|&mut id| memory.lineage.detach_if_unneeded(id, self.index));
+        if state.value.is_some() && state.retain_if_needed(self.index, memory) {
             return;
         }
+        let releaser = detached.map(|_| Arc::clone(memory));
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.
         unsafe { self.take_strong() }.recycle(disposal);
+        if let Some(memory) = releaser {
+            log::emit(move || memory.release());
+        }
     }
 }
 

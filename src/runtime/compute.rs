@@ -1,7 +1,9 @@
 //! Arrays that the runtime can make again.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::mem;
 use std::panic::Location;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -11,7 +13,7 @@ use crate::array::{Allocate, Array, List, Outputs, Stack, Wants};
 use crate::error::{Error, Result};
 use crate::memory::Source;
 use crate::space::Fit;
-use crate::stream::{Closure, RawGuards, Stream};
+use crate::stream::{Closure, Draft, RawGuard, RawGuards, Stream, Stress};
 
 impl Runtime {
     /// Allocates `outputs`, guards them and the `inputs`, and calls `work` to queue what fills them.
@@ -116,16 +118,34 @@ impl Maker<'_> {
         F: Send + Sync + 'static,
     {
         let Self { rt, stream, source } = *self;
-        if !std::sync::Arc::ptr_eq(rt.memory(), stream.memory()) {
-            return Err(Error::Foreign("stream"));
-        }
         let arrays = outputs.allocate(self)?;
         let mut list = List::default();
         inputs.list(&mut list);
         O::list(&arrays, &mut list);
-        let shape = std::mem::take(&mut list.shape);
-        let closure = Closure { code: Box::new(work), call: call::<I, O, F>, shape, source, cost };
-        stream.run_recipe(&list.requests, closure, rt.ladder.settings.stress)?;
+        let List { requests, shape } = &mut list;
+        let is_own = |memory| Arc::ptr_eq(rt.memory(), memory);
+        if !is_own(stream.memory()) || !requests.iter().all(|want| is_own(&want.header.memory)) {
+            return Err(Error::Foreign("stream"));
+        }
+        rt.memory().driver().check()?;
+        let mut draft = Draft::new(requests, stream);
+        let fast = || Some((inputs.try_fast(stream)?, O::try_fast(&arrays, stream)?));
+        let (from, to) = match fast() {
+            Some(guards) => guards,
+            None => {
+                let opened = &mut Stack::new(RawGuard::all(requests, stream)?, shape);
+                (I::build(opened), O::build(opened))
+            }
+        };
+        let (may_evict, stress) = (rt.ladder.settings.evict, rt.ladder.settings.stress);
+        let is_recipe = (may_evict || stress) && draft.complete(TypeId::of::<F>(), cost.is_none());
+        stream.run_closure(source, || work(from, to, stream))?;
+        if is_recipe {
+            let (code, shape) = (Box::new(work), mem::take(shape));
+            let closure = Closure { code, call: call::<I, O, F>, shape, source, cost };
+            draft.record(closure, stress.then_some(Stress { may_evict }))?;
+        }
+        drop(draft);
         drop(list);
         Ok(arrays)
     }

@@ -130,8 +130,11 @@ fn obtain_missing<'m>(
         // Being used just now makes the resident ones the last to be evicted.
         header.touch();
         let state = header.lock_settled();
+        if state.residency.is_freed() {
+            continue;
+        }
         all_len += state.capacity;
-        if state.block().is_none() && !state.residency.is_freed() {
+        if state.block().is_none() {
             missing.push((header.index, state.capacity));
             (len, returning) = (len + state.capacity, returning + state.spilled_bytes());
         }

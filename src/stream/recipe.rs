@@ -4,8 +4,9 @@
 //! what it reads and writes. The recipe is added once the closure has succeeded. If an array could
 //! change unseen, as through a pin, the closure still runs and nothing is recorded.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::mem;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
@@ -16,10 +17,12 @@ use smallvec::SmallVec;
 
 use super::Stream;
 use super::borrow::{Access, BorrowRequest};
-use super::raw_guard::{RawGuard, RawGuards};
+use super::raw_guard::RawGuards;
+use super::stress::Stress;
 use crate::error::{Error, Result, panic_message};
-use crate::lineage::{Kind, Lineage, Operand, Recipe, Timed};
-use crate::memory::{ArrayState, DeviceState, Source};
+use crate::lineage::{Kind, Lineage, Operand, Recipe, Timing, ValueId};
+use crate::memory::{ArrayState, Source};
+use crate::order::StreamId;
 
 /// The lengths of the arrays and of the vectors among a call's arguments, in order.
 pub(crate) type Shape = SmallVec<[usize; 6]>;
@@ -54,145 +57,174 @@ pub(super) struct Parameter {
 
 impl Closure {
     pub(super) fn run<'s>(&self, guards: RawGuards<'s>, stream: &'s Stream) -> Result<()> {
-        crate::sync::assert_no_lock_is_held();
-        let call = AssertUnwindSafe(|| (self.call)(&*self.code, guards, &self.shape, stream));
-        let result = catch_unwind(call).unwrap_or_else(|payload| {
-            Err(self.error(format_args!("panicked: {:?}", panic_message(payload))))
-        });
-        // A child that the closure forked must touch no lock.
-        if stream.memory().driver().forked() { Err(Error::Forked) } else { result }
-    }
-
-    pub(super) fn error(&self, what: impl std::fmt::Display) -> Error {
-        let (file, line) = (self.source.file().escape_debug(), self.source.line());
-        Error::recipe(format_args!("the closure at {file}:{line} {what}"))
+        stream.run_closure(self.source, || (self.call)(&*self.code, guards, &self.shape, stream))
     }
 }
 
-/// A recipe's values, each with a reference that ends unless the recipe is added.
-struct Draft<'a> {
-    memory: &'a DeviceState,
-    operands: SmallVec<[Operand; 4]>,
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        if !self.operands.is_empty() && !self.memory.driver().forked() {
-            let values = self.operands.iter().flat_map(|it| [it.input, it.output]);
-            self.memory.lineage.end_references(values.flatten());
-        }
-    }
+#[cold]
+pub(super) fn closure_error(source: Source, what: impl std::fmt::Display) -> Error {
+    let (file, line) = (source.file().escape_debug(), source.line());
+    Error::recipe(format_args!("the closure at {file}:{line} {what}"))
 }
 
 impl Stream {
-    pub(crate) fn run_recipe(
+    /// Turns a panic into an error.
+    #[inline]
+    pub(crate) fn run_closure(
         &self,
-        wants: &[BorrowRequest],
-        closure: Closure,
-        stress: bool,
+        source: Source,
+        closure: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let memory = self.memory();
-        let stream_state = self.state(memory)?;
-        if wants.iter().any(|want| !Arc::ptr_eq(&want.header.memory, memory)) {
-            return Err(Error::Foreign("stream"));
-        }
-        let (lineage, order) = (&memory.lineage, &memory.order);
-        // Opening a write takes the old value from its array, so that is noted first.
-        let mut draft = Draft { memory, operands: wants.iter().map(old_value).collect() };
-        let fast: Option<RawGuards> = wants.iter().map(|it| RawGuard::try_fast(it, self)).collect();
-        let mut guards = fast.map_or_else(|| RawGuard::all(wants, self), Ok)?;
-        guards.iter_mut().for_each(|guard| guard.borrow.commit());
-        // A captured closure runs when its graph does, perhaps on other contents.
-        let parameters = stream_state.is_free_of_captures().then(|| draft.complete(wants));
-        let Some(parameters) = parameters.flatten() else {
-            drop(draft);
-            return closure.run(guards, self);
-        };
-        let (kind, bytes) = (kind_of(&closure, &parameters), bytes_of(&parameters));
-        let timing = (closure.cost.is_none())
-            .then(|| lineage.time_recipe(kind, bytes, stream_state.id(), order))
-            .flatten();
-        let seconds = closure.cost.map(|cost| cost.as_secs_f32());
-        let work = Arc::new(Work { closure, parameters, kind, bytes, checksum: OnceLock::new() });
-        let ran = work.closure.run(guards, self);
-        let check = stress.then(|| (Arc::clone(&work), draft.operands.clone()));
-        let timed: Option<Timed> = ran.is_ok().then(|| {
-            let operands = std::mem::take(&mut draft.operands);
-            lineage.add_recipe(Recipe { work, operands, bytes, kind, seconds })
+        crate::sync::assert_no_lock_is_held();
+        let result = catch_unwind(AssertUnwindSafe(closure)).unwrap_or_else(|payload| {
+            Err(closure_error(source, format_args!("panicked: {:?}", panic_message(payload))))
         });
-        if let Some(timing) = timing.filter(|_| !memory.driver().forked()) {
-            lineage.end_timing(timing, timed, stream_state.id(), order);
+        // A child that the closure forked must touch no lock.
+        if self.memory().driver().forked() { Err(Error::Forked) } else { result }
+    }
+}
+
+/// A recipe during its first run. Each of its values has a reference, which ends unless the recipe
+/// is added.
+pub(crate) struct Draft<'a> {
+    stream: &'a Stream,
+    wants: &'a [BorrowRequest<'a>],
+    operands: SmallVec<[Operand; 4]>,
+    parameters: SmallVec<[Parameter; 4]>,
+    kind: Kind,
+    bytes: usize,
+    timing: Option<(Timing, StreamId)>,
+}
+
+impl Drop for Draft<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.operands.is_empty() {
+            self.abandon();
         }
-        ran?;
-        check.map_or(Ok(()), |(work, operands)| self.check_recipe(&work, wants, &operands))
+    }
+}
+
+impl<'a> Draft<'a> {
+    /// Called before the guards are opened, since opening a write takes the old value from its array.
+    #[inline]
+    pub(crate) fn new(wants: &'a [BorrowRequest<'a>], stream: &'a Stream) -> Self {
+        let mut operands = SmallVec::new();
+        wants
+            .iter()
+            .for_each(|want| operands.push(Operand { input: old_value(want), output: None }));
+        Self {
+            stream,
+            wants,
+            operands,
+            parameters: SmallVec::new(),
+            kind: 0,
+            bytes: 0,
+            timing: None,
+        }
+    }
+
+    /// Notes the other values, once the guards are open. Returns whether there can be a recipe.
+    pub(crate) fn complete(&mut self, code: TypeId, is_timed: bool) -> bool {
+        let memory = self.stream.memory();
+        // A captured closure runs when its graph does, perhaps on other contents.
+        let stream_state = self.stream.state(memory).ok().filter(|it| it.is_free_of_captures());
+        let Some(stream_state) = stream_state.filter(|_| self.note_values(code)) else {
+            self.abandon();
+            return false;
+        };
+        if is_timed {
+            let stream = stream_state.id();
+            let timing = memory.lineage.time_recipe(self.kind, self.bytes, stream, &memory.order);
+            self.timing = timing.map(|timing| (timing, stream));
+        }
+        true
+    }
+
+    #[inline]
+    fn note_values(&mut self, code: TypeId) -> bool {
+        let (lineage, mut writes) = (&self.stream.memory().lineage, false);
+        let mut kind = FxBuildHasher.build_hasher();
+        code.hash(&mut kind);
+        for (want, operand) in self.wants.iter().zip(&mut self.operands) {
+            let mut capacity = 0;
+            if !want.range.is_empty() {
+                match want.header.with_state_unchanged(|it| note(want, it, operand, lineage)) {
+                    Some(noted) => capacity = noted,
+                    None => return false,
+                }
+                writes |= want.access != Access::Read;
+            }
+            kind.write_usize(want.range.len());
+            // An array that is updated in place may have to be copied first, so it counts twice.
+            let copies = u32::from(want.access == Access::Write);
+            self.bytes = self.bytes.saturating_add(capacity << copies);
+            let range = want.range.clone();
+            self.parameters.push(Parameter { range, access: want.access, capacity });
+        }
+        self.kind = kind.finish();
+        writes
+    }
+
+    /// Adds a complete draft to the lineage, once its closure has succeeded.
+    pub(crate) fn record(&mut self, closure: Closure, stress: Option<Stress>) -> Result<()> {
+        let (memory, kind, bytes) = (self.stream.memory(), self.kind, self.bytes);
+        let seconds = closure.cost.map(|cost| cost.as_secs_f32());
+        let (parameters, operands) =
+            (mem::take(&mut self.parameters), mem::take(&mut self.operands));
+        let work = Arc::new(Work { closure, parameters, kind, bytes, checksum: OnceLock::new() });
+        let check = stress.map(|stress| (stress, Arc::clone(&work), operands.clone()));
+        let timed = memory.lineage.add_recipe(Recipe { work, operands, bytes, kind, seconds });
+        if let Some((timing, stream)) = self.timing.take() {
+            memory.lineage.end_timing(timing, Some(timed), stream, &memory.order);
+        }
+        let Some((stress, work, operands)) = check else { return Ok(()) };
+        self.stream.check_recipe(&work, self.wants, &operands, stress)
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let (memory, operands) = (self.stream.memory(), mem::take(&mut self.operands));
+        if !memory.driver().forked() {
+            if let Some((timing, stream)) = self.timing.take() {
+                memory.lineage.end_timing(timing, None, stream, &memory.order);
+            }
+            let values = operands.iter().flat_map(|it| [it.input, it.output]);
+            memory.lineage.end_references(values.flatten());
+        }
     }
 }
 
 /// An array that is updated in place has an input only if its old value could be made again.
-fn old_value(want: &BorrowRequest) -> Operand {
+#[inline]
+fn old_value(want: &BorrowRequest) -> Option<ValueId> {
     if want.access != Access::Write || want.range.is_empty() {
-        return Operand::default();
+        return None;
     }
     let lineage = &want.header.memory.lineage;
-    let computed = |state: &mut ArrayState| state.value.filter(|&it| lineage.refer_if_computed(it));
-    Operand { input: want.header.with_state_unchanged(computed), output: None }
-}
-
-impl Draft<'_> {
-    /// Notes the other values, once the guards are open. `None` if there can be no recipe.
-    fn complete(&mut self, wants: &[BorrowRequest]) -> Option<SmallVec<[Parameter; 4]>> {
-        let is_used = |want: &&BorrowRequest| !want.range.is_empty();
-        let lacks_input = |(want, operand): (&BorrowRequest, &Operand)| {
-            is_used(&want) && want.access == Access::Write && operand.input.is_none()
-        };
-        if wants.iter().filter(is_used).all(|want| want.access == Access::Read)
-            || wants.iter().zip(&self.operands).any(lacks_input)
-        {
-            return None;
-        }
-        let lineage = &self.memory.lineage;
-        let note = |(want, operand): (&BorrowRequest, &mut Operand)| {
-            let capacity = match is_used(&want) {
-                true => want.header.with_state_unchanged(|it| note(want, it, operand, lineage))?,
-                false => 0,
-            };
-            Some(Parameter { range: want.range.clone(), access: want.access, capacity })
-        };
-        wants.iter().zip(&mut self.operands).map(note).collect()
-    }
+    want.header
+        .with_state_unchanged(|state| state.value.filter(|&it| lineage.refer_if_computed(it)))
 }
 
 /// Gives an operand its value. Returns the array's capacity, or `None` if it could change unseen.
+#[inline]
 fn note(
     want: &BorrowRequest,
     state: &mut ArrayState,
     operand: &mut Operand,
     lineage: &Lineage,
 ) -> Option<usize> {
-    let (is_read, is_alone) = (want.access == Access::Read, state.borrows.count() == 1);
-    let is_safe = match operand.input {
-        _ if state.is_freed() => false,
-        _ if is_read => is_alone || !state.borrows.may_write(),
+    let is_alone = state.borrows.count() == 1;
+    let (is_safe, noted) = match want.access {
+        Access::Read => (is_alone || !state.borrows.may_write(), &mut operand.input),
+        Access::Overwrite => (is_alone, &mut operand.output),
         // No other write may have come between the old value and this guard.
-        Some(old) => is_alone && state.has_just_replaced(old),
-        None => is_alone,
+        Access::Write => (is_alone && state.has_just_replaced(operand.input?), &mut operand.output),
     };
-    let value =
-        lineage.refer(Some(state.value).filter(|_| is_safe)?, want.header.index, state.capacity)?;
-    state.value = Some(value);
-    *(if is_read { &mut operand.input } else { &mut operand.output }) = Some(value);
+    if !is_safe || state.is_freed() {
+        return None;
+    }
+    *noted = Some(lineage.refer(state.value, want.header.index, state.capacity)?);
+    state.value = *noted;
     Some(state.capacity)
-}
-
-fn kind_of(closure: &Closure, parameters: &[Parameter]) -> Kind {
-    let mut hasher = FxBuildHasher.build_hasher();
-    (*closure.code).type_id().hash(&mut hasher);
-    parameters.iter().for_each(|parameter| hasher.write_usize(parameter.range.len()));
-    hasher.finish()
-}
-
-/// An array that is updated in place may have to be copied first, so it counts twice.
-fn bytes_of(parameters: &[Parameter]) -> usize {
-    let bytes = |it: &Parameter| it.capacity << u32::from(it.access == Access::Write);
-    parameters.iter().map(bytes).fold(0, usize::saturating_add)
 }

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::Stream;
 use super::borrow::{Access, BorrowRequest, Purpose};
 use super::raw_guard::RawGuard;
-use super::recipe::Work;
+use super::recipe::{Work, closure_error};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::lineage::{Next, Operand, Step, ValueId};
@@ -207,7 +207,10 @@ impl Stream {
         let written = arguments.iter().filter(|it| it.value.is_none());
         match written.into_iter().all(|it| it.array.lock().borrows.is_empty()) {
             true => Ok(()),
-            false => Err(Stop::Failed(work.closure.error("forgot the guard of an output"))),
+            false => Err(Stop::Failed(closure_error(
+                work.closure.source,
+                "forgot the guard of an output",
+            ))),
         }
     }
 

@@ -10,12 +10,18 @@ use std::sync::Arc;
 use super::Stream;
 use super::borrow::{Access, BorrowRequest, Purpose};
 use super::download::read_contents;
-use super::recipe::Work;
+use super::recipe::{Work, closure_error};
 use super::recompute::{Argument, Holds, Stop};
 use crate::error::{Error, Result};
 use crate::lineage::{Operand, Price};
 use crate::memory::ArrayHeader;
 use crate::tuning::COPY_CHUNK;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stress {
+    /// Without eviction the outputs stay resident, since there might be no room to make them later.
+    pub(crate) may_evict: bool,
+}
 
 impl Stream {
     /// Called after the recipe's first run.
@@ -25,6 +31,7 @@ impl Stream {
         work: &Work,
         wants: &[BorrowRequest],
         operands: &[Operand],
+        stress: Stress,
     ) -> Result<()> {
         let memory = self.memory();
         let outputs =
@@ -59,7 +66,9 @@ impl Stream {
             let read = BorrowRequest { access: Access::Read, range: want.range.clone(), ..*want };
             self.recompute_dropped(&read)?;
         }
-        drop_all();
+        if stress.may_evict {
+            drop_all();
+        }
         Ok(())
     }
 
@@ -71,7 +80,8 @@ impl Stream {
         if first == self.checksum(outputs.map(|(it, at)| (&*it.array, at.range.clone())))? {
             return Ok(());
         }
-        Err(Stop::Failed(work.closure.error(
+        Err(Stop::Failed(closure_error(
+            work.closure.source,
             "gave other bytes than the first time: it is not deterministic, reads something that \
              is not an input, or leaves part of an output unwritten",
         )))
