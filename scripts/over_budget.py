@@ -3,7 +3,7 @@
 
 Each figure is one `gpugc replay --passes 2`, in a process of its own. The bound is the longer of
 the kernels' recorded time and the time for the fewest possible loads, at the highest rate that any
-of the replays loaded at.
+of the replays loaded at. With `--recompute` it compares recomputing with spilling alone instead.
 """
 
 import argparse
@@ -25,11 +25,21 @@ LOGS = [
 CHARTED = {"conjugate-gradient": "A loop: conjugate gradient", "gpt-train": "Training: GPT-2"}
 FITS = 2.0
 SHARES = [0.9, 0.75, 0.5]
-FLAGS = {"default": [], "lru": ["--eviction", "lru"], "announced": ["--announce"]}
+FLAGS = {
+    "default": [],
+    "lru": ["--eviction", "lru"],
+    "announced": ["--announce"],
+    "recompute": ["--recompute"],
+}
 CASES = [
     (FITS, "default"),
     *((share, policy) for share in SHARES for policy in ["lru", "default"]),
     (SHARES[-1], "announced"),
+]
+RECOMPUTED = [
+    (log, share)
+    for log in LOGS
+    for share in [FITS, 0.9, 0.5, *([0.35] if log.endswith("train") else [])]
 ]
 
 STYLE = """
@@ -58,14 +68,14 @@ circle, g text { fill: currentColor }
 Results = dict[str, dict[str, Any]]
 
 
-def measure(gpugc: list[str]) -> Results:
+def measure(gpugc: list[str], cases: list[tuple[str, float, str]]) -> Results:
     def replay(log: str, share: float, policy: str) -> dict[str, Any]:
         path = str(ROOT / f"traces/uses/{log}.csv.gz")
         flags = ["--backend", "cuda", "--budget", f"{share}x", "--passes", "2", "--json"]
         printed = subprocess.check_output([*gpugc, "replay", path, *flags, *FLAGS[policy]])
         return dict(json.loads(printed))
 
-    return {f"{log} {s} {policy}": replay(log, s, policy) for log in LOGS for s, policy in CASES}
+    return {f"{log} {s} {policy}": replay(log, s, policy) for log, s, policy in cases}
 
 
 def link_rate(results: Results) -> float:
@@ -93,6 +103,22 @@ def table(results: Results) -> str:
             cells += [f"{time * 1e3:,.0f}" for time in times]
             cells += [f"{size / 2**30:.1f}" for size in sizes]
             rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def recompute_table(results: Results) -> str:
+    header = "| Log | Budget | Spilling, ms | Recomputing, ms | Against spilling | Against fitting "
+    header += "| Run again, ms | Loaded, GiB |"
+    rows = [header, "|---|--:|--:|--:|--:|--:|--:|--:|"]
+    for log, share in RECOMPUTED:
+        run = results[f"{log} {share} recompute"]
+        time = run["run_seconds"]
+        spilling, fitting = (seconds(results, log, it, "default") for it in [share, FITS])
+        cells = [log, "fits"] if share == FITS else ["", f"{share}×"]
+        cells += [f"{it * 1e3:,.0f}" for it in [spilling, time]]
+        cells += [f"{time / it:.2f}×" for it in [spilling, fitting]]
+        cells += [f"{run['recomputed_seconds'] * 1e3:,.0f}", f"{run['loaded_bytes'] / 2**30:.1f}"]
+        rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
 
 
@@ -154,16 +180,23 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="write the replays' JSON here")
     parser.add_argument("--load", type=Path, help="read that JSON, and measure nothing")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs/over-budget.svg")
+    parser.add_argument("--recompute", action="store_true", help="time recipes, and draw nothing")
     options = parser.parse_args()
+    cases = [(log, share, policy) for log in LOGS for share, policy in CASES]
+    if options.recompute:
+        cases = [(*case, policy) for case in RECOMPUTED for policy in ["default", "recompute"]]
     cargo = ["cargo", "run", "-q", "--release", "--manifest-path", f"{ROOT}/cli/Cargo.toml", "--"]
     if options.load:
         results = json.loads(options.load.read_text())
     else:
-        results = measure([options.gpugc] if options.gpugc else cargo)
+        results = measure([options.gpugc] if options.gpugc else cargo, cases)
     if options.save:
         options.save.write_text(json.dumps(results))
-    print(table(results))
-    options.chart.write_text(chart(results))
+    if options.recompute:
+        print(recompute_table(results))
+    else:
+        print(table(results))
+        options.chart.write_text(chart(results))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 //! order of their device work. `scripts/loom` runs these.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use loom::thread;
 
 use crate::memory::Residency;
 use crate::sim::{Simulator, Usage};
-use crate::{Array, Error, Runtime, Stream};
+use crate::{Array, Error, Output, ReadGuard, Runtime, Stream, WriteGuard};
 
 const PAGE: usize = 16 << 10;
 const STACK: usize = 1 << 18;
@@ -30,6 +31,19 @@ impl World {
         stream.simulate().output(&mut array.write(stream)?).run(move |_, to| to[0].fill(byte))
     }
 
+    /// An array that is dropped, and whose recipe adds one to each byte of `input`.
+    fn dropped_successor(&self, input: &Array<u8>) -> Array<u8> {
+        let work = |from: ReadGuard<u8>, mut to: WriteGuard<u8>, stream: &Stream| {
+            let launch = stream.simulate().input(&from).output(&mut to);
+            launch.run(|from, to| to[0].fill(from[0][0] + 1))
+        };
+        let (output, stream) = (Output::new(input.len()), &self.streams[0]);
+        let made = self.rt.compute_with_cost(input.reading(), output, Duration::ZERO, stream, work);
+        let made = made.unwrap();
+        assert!(made.evict().unwrap() && made.header().lock().is_dropped());
+        made
+    }
+
     fn check(&self, array: &Array<u8>, byte: u8) {
         assert!(array.to_vec(&self.streams[0]).unwrap().iter().all(|&seen| seen == byte));
     }
@@ -45,14 +59,22 @@ impl World {
 
 /// Explores `case` under a budget of `pages`, and checks that everything comes back.
 fn model(pages: usize, case: fn(&World)) {
+    model_with(3, pages, case);
+}
+
+/// A recomputation takes so many locks that three preemptions would take hours.
+fn long_model(pages: usize, case: fn(&World)) {
+    model_with(2, pages, case);
+}
+
+fn model_with(preemptions: usize, pages: usize, case: fn(&World)) {
     let mut explorer = loom::model::Builder::new();
-    explorer.preemption_bound.get_or_insert(3);
+    explorer.preemption_bound.get_or_insert(preemptions);
     explorer.max_branches = 20_000;
     let run = move || {
         let simulator = Simulator::builder().granularity(PAGE).build().unwrap();
         let builder = Runtime::builder().environment(false).simulator(&simulator);
-        let rt =
-            builder.budget(pages * PAGE).spill_limit(4 * PAGE).patience(std::time::Duration::MAX);
+        let rt = builder.budget(pages * PAGE).spill_limit(4 * PAGE).patience(Duration::MAX);
         let rt = rt.build().unwrap();
         let world = World { streams: [(); 2].map(|()| rt.stream().unwrap()), rt };
         case(&world);
@@ -271,5 +293,45 @@ fn two_guards_that_cannot_both_fit() {
         let other = world.spawn(move |world| theirs.read(&world.streams[1]).map(drop));
         drop(own.read(&world.streams[0]).unwrap());
         other.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_recomputation_against_another() {
+    long_model(4, |world| {
+        let made = world.dropped_successor(&world.rt.array(vec![1; PAGE]).unwrap());
+        let same = made.clone();
+        let other = world.spawn(move |world| world.fill(&same.slice(..1).unwrap(), 3, 1).unwrap());
+        drop(made.slice(1..).unwrap().read(&world.streams[0]).unwrap());
+        other.join().unwrap();
+        world.check(&made.slice(..1).unwrap(), 3);
+        world.check(&made.slice(1..).unwrap(), 2);
+    });
+}
+
+#[test]
+fn a_recomputation_against_a_write_to_its_input() {
+    long_model(4, |world| {
+        let input = world.filled(PAGE, 1, 0);
+        let made = world.dropped_successor(&input);
+        let other = world.spawn(move |world| world.fill(&input, 7, 1).unwrap());
+        world.check(&made, 2);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_recomputation_against_freeing_its_input_and_its_output() {
+    long_model(4, |world| {
+        let input = world.filled(PAGE, 1, 0);
+        let made = world.dropped_successor(&input);
+        let same = made.clone();
+        let other = world.spawn(move |_| [input, same].iter().for_each(Array::discard));
+        match made.to_vec(&world.streams[0]) {
+            Ok(seen) => assert!(seen.iter().all(|&byte| byte == 2)),
+            Err(error) => assert!(matches!(error, Error::Freed)),
+        }
+        other.join().unwrap();
+        assert_eq!(world.rt.stats().live_bytes, 0);
     });
 }

@@ -13,7 +13,8 @@ pub(crate) type ThreadId = u64;
 
 struct Local {
     id: Cell<ThreadId>,
-    holds: Cell<usize>,
+    holds_begun: Cell<u64>,
+    holds_ended: Cell<u64>,
     recency: Cell<u64>,
     allocated: Cell<usize>,
     recomputations: Cell<usize>,
@@ -23,7 +24,8 @@ thread_local! {
     static LOCAL: Local = const {
         Local {
             id: Cell::new(0),
-            holds: Cell::new(0),
+            holds_begun: Cell::new(0),
+            holds_ended: Cell::new(0),
             recency: Cell::new(0),
             allocated: Cell::new(0),
             recomputations: Cell::new(0),
@@ -78,21 +80,32 @@ pub(crate) struct ThreadHold(PhantomData<*const ()>);
 impl ThreadHold {
     #[inline]
     pub(crate) fn new() -> Self {
-        LOCAL.with(|local| local.holds.set(local.holds.get() + 1));
+        LOCAL.with(|local| local.holds_begun.set(local.holds_begun.get() + 1));
         Self(PhantomData)
     }
 
     #[inline]
     pub(crate) fn any() -> bool {
-        LOCAL.with(|local| local.holds.get() > 0)
+        LOCAL.with(|local| local.holds_begun.get() != local.holds_ended.get())
     }
 }
 
 impl Drop for ThreadHold {
     #[inline]
     fn drop(&mut self) {
-        LOCAL.with(|local| local.holds.set(local.holds.get() - 1));
+        LOCAL.with(|local| local.holds_ended.set(local.holds_ended.get() + 1));
     }
+}
+
+/// A number that changes whenever this thread uses an array.
+#[inline]
+pub(crate) fn uses() -> u64 {
+    LOCAL.with(|local| local.holds_begun.get())
+}
+
+/// Counts a use of an array that takes no guard.
+pub(crate) fn note_use() {
+    drop(ThreadHold::new());
 }
 
 /// Marks this thread as making a dropped array again.

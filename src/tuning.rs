@@ -343,8 +343,8 @@ pub(crate) const RECOMPUTED_STEP_OVERHEAD: Duration = Duration::from_micros(5);
 /// This many dead values are kept on record however few arrays there are.
 pub(crate) const DEAD_VALUES_KEPT: usize = 1024;
 
-/// Recomputations nest only if closures guard arrays that they own. This many take little of a small
-/// stack.
+/// Recomputations nest only if a closure, or a drop that it causes, uses an array that its first run did
+/// not. This many take little of a small stack.
 pub(crate) const DEEPEST_NESTED_RECOMPUTATION: usize = 16;
 
 /// In bytes a second, until a spill has been timed. It is that of PCIe 5.

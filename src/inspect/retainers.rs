@@ -107,7 +107,7 @@ impl Runtime {
             path: held.nearest.map(|place| objects.path(place)),
             dead_cycle: held.handles > 0 && held.owner == Owner::Nobody,
             outside_handles: header.handles().saturating_sub(explained),
-            guards: borrows(|holder| matches!(holder, Holder::Guard(_))),
+            guards: borrows(Holder::is_guard),
             pins: borrows(|holder| holder == Holder::Pin),
             graphs: borrows(|holder| holder == Holder::Graph),
             unread_heaps: objects.unread_heaps,

@@ -55,9 +55,9 @@ pub(super) struct Value {
     pub(super) is_retained: bool,
     /// Its array is being overwritten without being loaded, so no new demand may come.
     pub(super) is_being_replaced: bool,
-    /// The steps of the longest recomputation that is waiting for it.
+    /// The steps that the longest recomputation which needs it runs after it.
     pub(super) steps_after: u32,
-    /// The steps that it and its dead inputs came to when it died.
+    /// The steps before it, its own included, that lead through values which were dead when it died.
     dead_steps: u32,
     /// The last quote that met it.
     pub(super) visit: u64,
@@ -106,11 +106,13 @@ pub(super) struct Graph {
     pub(super) recipes: Slab<Node>,
     pub(super) costs: Costs,
     pub(super) releases: Vec<Release>,
-    /// Some thread has been given the job of emptying `releases`.
+    /// Some thread is emptying `releases`.
     pub(super) is_releasing: bool,
     pub(super) pending: usize,
     /// The values that have an array.
     live: usize,
+    /// The dead values that the last search had to keep, since live recipes read them.
+    unforgotten: usize,
     pub(super) budget: usize,
     /// Numbers the recipes and the quotes.
     pub(super) clock: u64,
@@ -199,8 +201,10 @@ impl Graph {
         }
         self.update(id);
         let dead = self.values.len() - self.live;
+        self.unforgotten = self.unforgotten.min(dead);
         if dead > DEAD_VALUES_KEPT + MOST_RECOMPUTED_STEPS as usize * self.live
             && dead > self.values.capacity() / 4
+            && dead > 2 * self.unforgotten
         {
             self.forget_the_dead();
         }
@@ -226,6 +230,7 @@ impl Graph {
         let ids = dead.filter_map(|(index, _)| NonZeroU32::new(index as u32 + 1).map(ValueId));
         ids.collect::<Vec<_>>().into_iter().for_each(|id| self.forget_recipe(id));
         self.propagate();
+        self.unforgotten = self.values.len() - self.live;
     }
 
     /// The value has no array and no demand.
@@ -295,6 +300,7 @@ impl Graph {
         let Some((slot, _)) = value.recipe else { return };
         let node = &mut self.recipes[slot as usize];
         node.pending_outputs = node.pending_outputs.wrapping_add_signed(change);
+        // The first pending output adds the demand, and the last removes it.
         if node.pending_outputs == u32::from(is_pending) {
             for input in node.recipe.operands.iter().filter_map(|operand| operand.input) {
                 let demand = &mut self.values[input.index()].demand;
@@ -302,5 +308,23 @@ impl Graph {
                 self.changed.push(input);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dead_values_that_must_stay_are_not_searched_at_every_death() {
+        let mut graph = Graph::default();
+        let mut ids: Vec<_> = (0..=5000).map(|index| graph.add_value(index, 1).unwrap()).collect();
+        ids.iter().for_each(|&id| graph[id].references = 1);
+        let output = Operand { input: None, output: ids.pop() };
+        let inputs = ids.iter().map(|&id| Operand { input: Some(id), output: None });
+        let operands = inputs.chain([output]).collect();
+        graph.add_recipe(Recipe { work: Arc::new(()), operands, bytes: 0, kind: 0, seconds: None });
+        ids.iter().for_each(|&id| graph.detach(id));
+        assert!((2500..5000).contains(&graph.unforgotten), "{}", graph.unforgotten);
     }
 }

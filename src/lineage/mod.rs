@@ -175,6 +175,7 @@ impl Lineage {
     }
 
     /// Keeps eviction from dropping a value, and its id valid, until [`end_holds`](Self::end_holds).
+    /// Its array can still be written or die, and the value then goes on as any other in demand.
     pub(crate) fn hold(&self, id: ValueId) {
         self.graph.lock_silently().hold(id);
     }
@@ -274,22 +275,23 @@ impl Lineage {
     }
 
     /// Called before an array that is off the device is overwritten. Returns false if its old
-    /// contents are in demand, and so must be brought back first.
+    /// contents are in demand and on the host, and so must be brought back first.
     pub(crate) fn try_replace(&self, id: ValueId) -> bool {
         let value = &mut self.graph.lock_silently()[id];
-        value.is_being_replaced |= value.demand == 0;
-        value.demand == 0
+        let is_missing = value.place == Place::Missing;
+        value.is_being_replaced |= value.demand == 0 && !is_missing;
+        value.demand == 0 || is_missing
     }
 
-    /// Says how to get a held value back. The values of its recipe join `holds` the first time.
-    pub(crate) fn next(&self, id: ValueId, holds: &mut Vec<ValueId>, is_first: bool) -> Next {
+    /// Says how to get a held value back. If `holds` is empty, it gets those of the value's recipe.
+    pub(crate) fn next(&self, id: ValueId, holds: &mut Vec<ValueId>) -> Next {
         let graph = &mut *self.graph.lock_silently();
         let Some((slot, _)) = graph[id].recipe.filter(|_| graph[id].is_pending) else {
             return Next::Done;
         };
         let node = &graph.recipes[slot as usize];
         let (operands, serial) = (node.recipe.operands.clone(), node.serial);
-        if is_first {
+        if holds.is_empty() {
             for value in operands.iter().flat_map(|it| [it.input, it.output]).flatten() {
                 graph.hold(value);
                 holds.push(value);

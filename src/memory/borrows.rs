@@ -12,8 +12,25 @@ use crate::thread::ThreadId;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
     Guard(ThreadId),
+    /// A guard that the runtime took for its own work. It ends soon, and the program cannot know of
+    /// it, so other threads wait for it.
+    Internal(ThreadId),
     Pin,
     Graph,
+}
+
+impl Holder {
+    /// The thread of a guard of either kind.
+    pub(crate) fn thread(self) -> Option<ThreadId> {
+        match self {
+            Self::Guard(thread) | Self::Internal(thread) => Some(thread),
+            Self::Pin | Self::Graph => None,
+        }
+    }
+
+    pub(crate) fn is_guard(self) -> bool {
+        self.thread().is_some()
+    }
 }
 
 pub(crate) struct BorrowRecord {
@@ -29,7 +46,7 @@ pub(crate) struct BorrowRecord {
 /// What some guards or pins have in common. Graphs are in no group, since they order no work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Group {
-    pub(crate) is_guard: bool,
+    pub(crate) holder: Holder,
     writes: bool,
     pub(crate) stream: StreamRef,
 }
@@ -37,15 +54,11 @@ pub(crate) struct Group {
 impl BorrowRecord {
     fn group(&self) -> Option<Group> {
         let Self { writes, stream, holder, .. } = *self;
-        (holder != Holder::Graph).then_some(Group {
-            is_guard: holder != Holder::Pin,
-            writes,
-            stream,
-        })
+        (holder != Holder::Graph).then_some(Group { holder, writes, stream })
     }
 
     fn is_guard(&self) -> bool {
-        matches!(self.holder, Holder::Guard(_))
+        self.holder.is_guard()
     }
 }
 

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::DeviceState;
-use super::borrows::Holder;
 use super::header::ArrayHeader;
 use super::residency::Residency;
 use super::state::ArrayState;
@@ -29,7 +28,7 @@ impl ArrayHeader {
             source: source.unwrap_or_default(),
             resident: state.block().is_some(),
             handles: self.handles(),
-            guarded: state.borrows.iter().any(|record| matches!(record.holder, Holder::Guard(_))),
+            guarded: state.borrows.iter().any(|record| record.holder.is_guard()),
             pinned: state.is_pinned(),
             reloads: state.extras.as_ref().map_or(0, |extras| extras.reloads),
             recomputations: state.extras.as_ref().map_or(0, |extras| extras.recomputations),

@@ -53,7 +53,8 @@ impl DeviceState {
         let visit = |header: Arc<ArrayHeader>| {
             let mut state = header.lock();
             state.listed_as_guarded = false;
-            let guards: Vec<_> = state.borrows.groups().filter(|group| group.is_guard).collect();
+            let guards: Vec<_> =
+                state.borrows.groups().filter(|group| group.holder.is_guard()).collect();
             if !guards.is_empty() {
                 guarded.list(&mut state, header.index);
             }

@@ -21,7 +21,7 @@ use super::state::{ArrayState, FastPathState};
 use super::{DeadBlock, DeviceState};
 use crate::backend::os;
 use crate::lineage::Releaser;
-use crate::log::{self, event};
+use crate::log::{self, DeferredLogs, event};
 use crate::order::{Stamp, StreamId};
 use crate::shim::{AtomicU64, AtomicUsize, sleep};
 use crate::space::{ArrayIndex, Block, SpanId};
@@ -260,17 +260,18 @@ impl HeaderRef {
     /// borrow, or found it retained with neither. It does not use `self` again.
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
         let memory = &self.memory;
-        let detached =
-            state.value.take_if(|&mut id| memory.lineage.detach_if_unneeded(id, self.index));
+        // The closures that this releases are dropped only once the block can be reused.
+        let releaser = state.value.map(|_| (Arc::clone(memory), DeferredLogs::new()));
+        state.value.take_if(|&mut id| memory.lineage.detach_if_unneeded(id, self.index));
         if state.value.is_some() && state.retain_if_needed(self.index, memory) {
             return;
         }
-        let releaser = detached.map(|_| Arc::clone(memory));
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.
         unsafe { self.take_strong() }.recycle(disposal);
-        if let Some(memory) = releaser {
+        if let Some((memory, deferral)) = releaser {
+            drop(deferral);
             log::emit(move || memory.release());
         }
     }

@@ -219,8 +219,8 @@ impl ArrayState {
     }
 
     fn spill(&mut self, overdraft: usize, memory: &DeviceState) -> Result<Option<Fenced>> {
-        // The program cannot drop a retained array to make room, so that must not be in the way.
         self.write_back(if self.is_retained() { usize::MAX } else { overdraft }, memory)?;
+        self.exempt_if_retained(memory);
         event!(DEBUG, "evict", bytes = self.capacity);
         self.value.into_iter().for_each(|value| memory.lineage.set_place(value, Place::Host));
         Ok(self.take_block())

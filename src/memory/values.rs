@@ -69,6 +69,16 @@ impl ArrayState {
         self.value.is_none()
     }
 
+    /// The program cannot drop a retained array to make room, so its spill must not be in the way.
+    pub(super) fn exempt_if_retained(&mut self, memory: &DeviceState) {
+        if self.is_retained()
+            && let Residency::Elsewhere(Backing::Spill(spill))
+            | Residency::Device(_, Contents::Clean(Backing::Spill(spill))) = &mut self.residency
+        {
+            memory.spills.exempt(spill);
+        }
+    }
+
     /// Called when the array is freed or dies. Returns whether it must be retained.
     #[cold]
     pub(super) fn retain_if_needed(&mut self, owner: ArrayIndex, memory: &DeviceState) -> bool {
@@ -77,6 +87,7 @@ impl ArrayState {
         };
         if !mem::replace(&mut self.extras.get_or_insert_default().is_retained, true) {
             memory.lineage.retain(value, owner);
+            self.exempt_if_retained(memory);
             memory.with_log(|log, driver| log.freed(owner, driver));
         }
         true
@@ -102,6 +113,7 @@ impl ArrayHeader {
                 (held.capacity, held.value) = (state.capacity, Some(value));
                 held.residency = Residency::Elsewhere(Backing::Spill(spill));
                 held.extras.get_or_insert_default().is_retained = true;
+                held.exempt_if_retained(memory);
             });
             self.source().into_iter().for_each(|source| holder.set_source(source));
             state.value = None;
@@ -146,6 +158,8 @@ impl DeviceState {
 
     /// Takes the retained arrays off the device, and returns their bytes.
     pub(crate) fn evict_retained(&self) -> Result<usize> {
+        // A thread that was exiting may have left releases undone.
+        self.release();
         let mut evicted = 0;
         for header in self.table.iter().take_while(|_| self.lineage.has_dropped()) {
             let mut state = header.lock();
@@ -233,10 +247,10 @@ impl StepHandle {
         let mut residency = mem::replace(&mut own.residency, Residency::Blank);
         let (mut usage, home) = (mem::take(&mut own.usage), own.home);
         drop(own);
-        let mut is_settled = true;
+        let mut is_done_with = true;
         if let Some(header) = memory.table.get(index) {
             let mut state = header.lock();
-            is_settled = state.value != Some(value) || !state.residency.is_unloaded();
+            is_done_with = state.value != Some(value) || !state.residency.is_unloaded();
             if state.value == Some(value) && state.is_dropped() {
                 residency.block().into_iter().for_each(|block| pool.set_owner(block, index));
                 usage.stamps = state.usage.stamps.wrapping_add(1);
@@ -250,7 +264,7 @@ impl StepHandle {
         }
         let mut own = self.lock();
         (own.residency, own.usage) = (residency, usage);
-        is_settled
+        is_done_with
     }
 }
 

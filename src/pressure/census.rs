@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::memory::{ArrayHeader, ArrayState, DeviceState, Holder, Residency};
+use crate::memory::{ArrayHeader, ArrayState, DeviceState, Group, Residency};
 use crate::space::{Occupant, Pages};
 use crate::thread;
 
@@ -19,10 +19,10 @@ enum BlockUse {
 
 fn use_of(memory: &DeviceState, occupant: &Occupant) -> BlockUse {
     let classify = |header: &Arc<ArrayHeader>, state: &mut ArrayState| {
-        let held_by = |holder| state.borrows.iter().any(|record| record.holder == holder);
+        let is_own = |group: Group| group.holder.thread() == Some(thread::id());
         if state.is_pinned() {
             BlockUse::Pinned
-        } else if held_by(Holder::Guard(thread::id())) {
+        } else if state.borrows.groups().any(is_own) {
             BlockUse::GuardedHere
         } else if !state.borrows.is_empty() {
             BlockUse::GuardedElsewhere

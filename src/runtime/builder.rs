@@ -131,7 +131,8 @@ impl Builder {
         Self { budget: Some(bytes), ..self }
     }
 
-    /// Whether idle arrays go to the host when memory runs short. The default is yes.
+    /// Whether idle arrays go to the host when memory runs short, or are dropped if a
+    /// [recipe](Runtime::compute) can make them again. The default is yes.
     pub fn evict(self, evict: bool) -> Self {
         Self { no_eviction: !evict, ..self }
     }
@@ -155,8 +156,9 @@ impl Builder {
 
     /// The bytes of host memory that evicted arrays may take. The default is half the memory of the
     /// machine or of the process's tightest control group, and a quarter on the host back end.
-    /// Bringing an array back can exceed it by about one array. The memory is page-locked, that
-    /// excess too, unless the driver page-locks no more.
+    /// Bringing an array back can exceed it by about one array, and the inputs that are retained
+    /// for dropped arrays do not count. The memory is page-locked, that excess too, unless the
+    /// driver page-locks no more.
     pub fn spill_limit(self, bytes: usize) -> Self {
         Self { spill_limit: Some(bytes), ..self }
     }
@@ -187,7 +189,8 @@ impl Builder {
     }
 
     /// Collects attached heaps at every allocation of an array or an object, to expose mistakes in
-    /// an embedder. Very slow.
+    /// an embedder. It also runs each [recipe](Runtime::compute) again and compares the bytes. Very
+    /// slow.
     pub fn stress(self, stress: bool) -> Self {
         Self { stress, ..self }
     }

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::memory::Source;
 use crate::space::Fit;
 use crate::stream::{Closure, Draft, RawGuard, RawGuards, Stream, Stress};
+use crate::thread;
 
 impl Runtime {
     /// Allocates `outputs`, guards them and the `inputs`, and calls `work` to queue what fills them.
@@ -31,7 +32,9 @@ impl Runtime {
     /// - queue its work on the stream that it is given, which is that call's;
     /// - take no lock that the program holds while it uses arrays.
     ///
-    /// If it fails or panics, the call that ran it gives the error, and no other array is harmed.
+    /// If it uses any array but through its guards, there is no recipe. So ask for scratch memory as
+    /// a further output. If it fails or panics, the call that ran it gives the error, and no other
+    /// array is harmed.
     ///
     /// ```
     /// # use gpugc::{Backend, Output, Runtime};
@@ -139,8 +142,10 @@ impl Maker<'_> {
         };
         let (may_evict, stress) = (rt.ladder.settings.evict, rt.ladder.settings.stress);
         let is_recipe = (may_evict || stress) && draft.complete(TypeId::of::<F>(), cost.is_none());
+        let uses = thread::uses();
         stream.run_closure(source, || work(from, to, stream))?;
-        if is_recipe {
+        // Any other array that it used could have changed, or might not fit, the next time.
+        if is_recipe && thread::uses() == uses {
             let (code, shape) = (Box::new(work), mem::take(shape));
             let closure = Closure { code, call: call::<I, O, F>, shape, source, cost };
             draft.record(closure, stress.then_some(Stress { may_evict }))?;

@@ -11,14 +11,14 @@ use crate::tuning::LARGEST_BATCHED_COPY;
 
 pub(super) struct HostTier {
     pool: HostPool,
-    limit: usize,
+    limit: std::sync::atomic::AtomicUsize,
     /// The bytes of the pieces that are in use or being reserved.
     used: std::sync::atomic::AtomicUsize,
 }
 
 impl HostTier {
     pub(super) fn new(limit: usize) -> Self {
-        Self { pool: HostPool::new(limit), limit, used: 0.into() }
+        Self { pool: HostPool::new(limit), limit: limit.min(usize::MAX / 2).into(), used: 0.into() }
     }
 
     /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few, or
@@ -53,7 +53,8 @@ impl HostTier {
 impl SpillTier for HostTier {
     fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>> {
         let add = |used: usize| {
-            Some(used + len).filter(|&sum| sum <= self.limit.saturating_add(overdraft))
+            Some(used + len)
+                .filter(|&sum| sum <= self.limit.load(Relaxed).saturating_add(overdraft))
         };
         if self.used.fetch_update(Relaxed, Relaxed, add).is_err() {
             return Err(Error::OutOfHostMemory {
@@ -64,8 +65,12 @@ impl SpillTier for HostTier {
         self.pool.take_pieces(len, order).inspect_err(|_| _ = self.used.fetch_sub(len, Relaxed))
     }
 
+    fn extend_limit(&self, bytes: isize) {
+        self.limit.fetch_add(bytes as usize, Relaxed);
+    }
+
     fn is_overdrawn(&self) -> bool {
-        self.used.load(Relaxed) > self.limit
+        self.used.load(Relaxed) > self.limit.load(Relaxed)
     }
 
     fn release(&self, piece: Fenced) {

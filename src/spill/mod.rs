@@ -17,6 +17,8 @@ pub(crate) trait SpillTier: Send + Sync {
     /// `overdraft` bytes past its limit.
     fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>>;
 
+    fn extend_limit(&self, bytes: isize);
+
     /// Whether it is past its limit.
     fn is_overdrawn(&self) -> bool;
 
@@ -72,6 +74,8 @@ pub(crate) type ForEachSpill<'a> = dyn FnMut(&mut MovePieces) -> Result<()> + 'a
 pub(crate) struct Spill {
     tier: usize,
     pieces: Vec<Fenced>,
+    /// The bytes that do not count against the limit.
+    exempt: usize,
 }
 
 impl Spill {
@@ -100,7 +104,7 @@ impl Spills {
         loop {
             match self.0[tier].reserve(len, overdraft, order) {
                 Err(Error::OutOfHostMemory { .. }) if tier + 1 < self.0.len() => tier += 1,
-                reserved => return reserved.map(|pieces| Spill { tier, pieces }),
+                reserved => return reserved.map(|pieces| Spill { tier, pieces, exempt: 0 }),
             }
         }
     }
@@ -128,7 +132,16 @@ impl Spills {
         })
     }
 
-    pub(crate) fn release(&self, Spill { tier, pieces }: Spill) {
+    /// Stops counting a spill against the limit.
+    pub(crate) fn exempt(&self, spill: &mut Spill) {
+        if spill.exempt == 0 {
+            spill.exempt = spill.pieces.iter().map(|piece| piece.block.len).sum();
+            self.0[spill.tier].extend_limit(spill.exempt as isize);
+        }
+    }
+
+    pub(crate) fn release(&self, Spill { tier, pieces, exempt }: Spill) {
+        self.0[tier].extend_limit(-(exempt as isize));
         pieces.into_iter().for_each(|piece| self.0[tier].release(piece));
     }
 

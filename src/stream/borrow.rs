@@ -131,13 +131,15 @@ impl Borrow {
             // This is read under the lock, so that a capture that is starting either sees this
             // borrow or is seen here.
             let capturing = stream.is_capturing()?;
+            let is_a_step =
+                |it: Group| matches!(it.holder, Holder::Internal(by) if by != thread::id());
+            // The program did not take a recomputation's guard, so it must not see it.
+            if !thread::is_recomputing() && want.clashing(&state).any(is_a_step) {
+                drop(state);
+                sleep(SHORTEST_NAP);
+                continue;
+            }
             if conflicts(&state, want) {
-                // The program did not take a recomputation's guard, so it must not see it.
-                if state.recomputations_using() > 0 && !thread::is_recomputing() {
-                    drop(state);
-                    sleep(SHORTEST_NAP);
-                    continue;
-                }
                 return Err(Error::conflict(header.describe(&state)));
             }
             let loading = state.block().is_none();
@@ -181,7 +183,8 @@ impl Borrow {
             ordered.inspect_err(|_| state.release_unneeded_block(header.index, memory))?;
             let holder = match want.purpose {
                 Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
-                _ => Holder::Guard(thread::id()),
+                Purpose::Recompute => Holder::Internal(thread::id()),
+                Purpose::Guard | Purpose::Launch => Holder::Guard(thread::id()),
             };
             let borrow = Self::new(&mut state, want, holder, stream.reference, waits);
             drop(state);
@@ -208,6 +211,7 @@ impl Borrow {
 
     /// A pin's borrow, which the caller commits.
     pub(crate) fn for_pin(want: &BorrowRequest, on: &Stream) -> Result<Self> {
+        thread::note_use();
         let (wants, stream) = (std::slice::from_ref(want), &*on.state(&want.header.memory)?);
         let open =
             || Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None);
@@ -317,7 +321,7 @@ impl Borrow {
 fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
     match want.purpose {
         Purpose::Pin | Purpose::PinWithoutWaiting => state.residency.is_unloaded(),
-        _ => want.clashing(state).any(|group| group.is_guard),
+        _ => want.clashing(state).any(|group| group.holder.is_guard()),
     }
 }
 

@@ -7,6 +7,7 @@ use crate::backend::team::{self, Team};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::memory::{Backing, DeviceState, HostBuffer, Residency, chunk_len};
+use crate::thread;
 
 /// Copies a range that is to be read to a slice of its length.
 pub(crate) fn read_contents(want: &BorrowRequest, to: &mut [u8], stream: &Stream) -> Result<()> {
@@ -14,6 +15,7 @@ pub(crate) fn read_contents(want: &BorrowRequest, to: &mut [u8], stream: &Stream
     if !to.is_empty() {
         stream_state.refuse_capture()?;
     }
+    thread::note_use();
     if read_backing(want, to)? {
         return Ok(());
     }

@@ -157,8 +157,8 @@ impl<'a> Draft<'a> {
             }
             kind.write_usize(want.range.len());
             // An array that is updated in place may have to be copied first, so it counts twice.
-            let copies = u32::from(want.access == Access::Write);
-            self.bytes = self.bytes.saturating_add(capacity << copies);
+            let blocks = if want.access == Access::Write { 2 } else { 1 };
+            self.bytes = self.bytes.saturating_add(blocks * capacity);
             let range = want.range.clone();
             self.parameters.push(Parameter { range, access: want.access, capacity });
         }

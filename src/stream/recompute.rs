@@ -2,7 +2,7 @@
 //!
 //! A stack holds the values that are still to be made, so a long chain needs no recursion. Each
 //! *step* runs one recipe whose inputs all have their bytes, and guards only that recipe's arrays.
-//! Between steps everything can be moved or spilled, but nothing that a later step needs is dropped.
+//! Between steps everything can be moved or spilled, but no input of a step on the stack is dropped.
 //!
 //! A step writes to new arrays, and their contents go to the dropped ones only once it has
 //! succeeded. So a failure loses nothing, and two threads that need one array never wait for each
@@ -114,11 +114,12 @@ impl Stream {
         let _recomputing = Recomputing::begin().ok_or_else(|| {
             Error::recipe("closures guard arrays that are not their inputs, and nest too deeply")
         })?;
-        let (mut holds, mut stack) = (Holds::new(memory), vec![(value, true)]);
-        while let Some((value, is_first)) = stack.last_mut() {
-            match memory.lineage.next(*value, &mut holds.values, std::mem::take(is_first)) {
+        // Each value holds those of its recipe until it has been made.
+        let mut stack = vec![(value, Holds::new(memory))];
+        while let Some((value, holds)) = stack.last_mut() {
+            match memory.lineage.next(*value, &mut holds.values) {
                 Next::Done => _ = stack.pop(),
-                Next::MakeInput(input) => stack.push((input, true)),
+                Next::MakeInput(input) => stack.push((input, Holds::new(memory))),
                 Next::Run(step) => {
                     let value = *value;
                     let ran = self.run_step(&step);
@@ -134,8 +135,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Returns the outputs that cannot be taken, since their arrays are being overwritten. It does
-    /// nothing if another thread has taken an input from its array, and the caller then looks again.
+    /// Returns the outputs to give up on, since their arrays are being overwritten. For the rest the
+    /// caller asks the lineage again: they are made, unless another thread took an input away.
     fn run_step(&self, step: &Step) -> Result<Vec<ValueId>> {
         let work = step.work.downcast_ref::<Work>().expect("only this layer adds recipes");
         let Some(mut arguments) = self.arguments(step, work) else { return Ok(Vec::new()) };

@@ -9,6 +9,10 @@ use super::{Maker, check};
 use crate::support::{MIB, Rig, mib, pattern};
 
 cases! {
+    a_closure_that_uses_other_arrays_gives_no_recipe,
+    a_recomputation_holds_only_what_it_still_needs,
+    retained_inputs_leave_the_spill_limit_to_the_program,
+    overwriting_a_dropped_input_recomputes_nothing,
     a_cache_with_no_inputs_is_dropped_and_never_spilled,
     a_dear_array_is_spilled_unless_the_host_is_full,
     cheap_arrays_go_before_dear_ones,
@@ -225,4 +229,68 @@ fn reports_and_the_page_show_what_was_recomputed(backend: Backend) {
     let text = report.to_string();
     assert!(text.contains("decoded") && text.contains("dropped, recomputed 2 times"), "{text}");
     assert!(rt.timeline().unwrap().to_html("after").contains("Recomputed"));
+}
+
+fn a_closure_that_uses_other_arrays_gives_no_recipe(backend: Backend) {
+    type Use = fn(&Rig, &gpugc::Array<u32>, &gpugc::Stream) -> gpugc::Result<()>;
+    let uses: [Use; 4] = [
+        |rig, _, stream| rig.rt.zeros::<u8>(1, stream).map(drop),
+        |_, owned, stream| owned.to_vec(stream).map(drop),
+        |_, owned, stream| owned.pin(stream).map(drop),
+        |_, owned, stream| owned.read(stream).map(drop),
+    ];
+    let (maker, stream) = Maker::with_budget(backend, 16);
+    for other_use in uses {
+        let (rig, rt) = (maker.rig.clone(), &maker.rig.rt);
+        let (owned, output) = (rt.array(vec![0]).unwrap(), Output::new(mib(1)));
+        let made = rt.compute_with_cost((), output, maker.cost, &stream, move |(), mut to, on| {
+            other_use(&rig, &owned, on).and_then(|()| rig.fill(&mut to, 1, on))
+        });
+        assert!(made.as_ref().unwrap().evict().unwrap());
+        assert_eq!(rt.stats().spilled_bytes, MIB);
+    }
+    drop(stream);
+    maker.finish();
+}
+
+fn a_recomputation_holds_only_what_it_still_needs(backend: Backend) {
+    let (maker, stream) = Maker::with_budget(backend, 8);
+    let mut chain = vec![maker.generated(mib(1), 1, &stream)];
+    (0..30).for_each(|link| chain.push(maker.stepped(&chain[link], &stream)));
+    maker.rig.rt.release_all().unwrap();
+    maker.runs();
+    check(&chain[30], 1, 30, &stream);
+    assert_eq!((maker.runs(), maker.rig.rt.stats().written_back_bytes), (31, 0));
+    drop((chain, stream));
+    maker.finish();
+}
+
+fn retained_inputs_leave_the_spill_limit_to_the_program(backend: Backend) {
+    for spilled_first in [false, true] {
+        let maker = Maker::new(Rig::new(backend, |it| it.budget(16 * MIB).spill_limit(4 * MIB)));
+        let (stream, rig) = (maker.rig.stream(), &maker.rig);
+        let input = rig.filled(mib(4), 1, &stream).unwrap();
+        let made = maker.stepped(&input.slice(..mib(1)).unwrap(), &stream);
+        maker.drop_contents(&made);
+        assert!(!spilled_first || input.evict().unwrap());
+        drop(input);
+        rig.rt.perform_gc().unwrap();
+        assert!(rig.filled(mib(4), 2, &stream).unwrap().evict().unwrap());
+        check(&made, 1, 1, &stream);
+        drop((made, stream));
+        maker.finish();
+    }
+}
+
+fn overwriting_a_dropped_input_recomputes_nothing(backend: Backend) {
+    let (maker, stream) = Maker::with_budget(backend, 16);
+    let input = maker.generated(mib(1), 1, &stream);
+    let made = maker.stepped(&input, &stream);
+    [&made, &input].into_iter().for_each(|array| maker.drop_contents(array));
+    maker.runs();
+    input.fill_zero(&stream).unwrap();
+    assert_eq!(maker.runs(), 0);
+    check(&made, 1, 1, &stream);
+    drop((input, made, stream));
+    maker.finish();
 }

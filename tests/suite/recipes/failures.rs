@@ -2,7 +2,7 @@
 
 use std::panic;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use gpugc::{Backend, Error, Output};
 
@@ -83,9 +83,14 @@ fn a_closure_and_its_drop_may_call_back_in(backend: Backend) {
     }
     let (maker, stream) = Maker::with_budget(backend, 16);
     let (busy, owned) = (Busy(maker.rig.clone()), maker.generated(mib(1), 5, &stream));
+    let has_run = AtomicBool::new(false);
     maker.drop_contents(&owned);
     let (rt, output) = (&maker.rig.rt, Output::new(mib(1)));
     let made = rt.compute_with_cost((), output, maker.cost, &stream, move |(), mut to, stream| {
+        // Using other arrays the first time would leave it with no recipe.
+        if !has_run.swap(true, Relaxed) {
+            return busy.0.fill(&mut to, 5, stream);
+        }
         let scratch = busy.0.rt.zeros(mib(1), stream)?;
         scratch.copy_from_array(&owned, stream)?;
         busy.0.rt.release_all()?;
@@ -94,7 +99,7 @@ fn a_closure_and_its_drop_may_call_back_in(backend: Backend) {
     let made = made.unwrap();
     maker.drop_contents(&made);
     check(&made, 5, 0, &stream);
-    assert_eq!(maker.runs(), 3);
+    assert_eq!(maker.runs(), 2);
     drop(made);
     let report = maker.rig.rt.report();
     assert_eq!((report.stats.live_bytes, report.stats.cleanup_errors), (0, 1));

@@ -59,8 +59,8 @@ fn long_chains_need_little_stack_and_no_long_replay(backend: Backend) {
         }
         // Each closure owns the array before, so dropping the last drops them all.
         let owning = |before: Array<u32>, stream: &Stream| {
-            let made = rt.compute((), Output::new(4), stream, move |(), mut to, stream| {
-                to.copy_from(&before.to_vec(stream)?)
+            let made = rt.compute((), Output::new(4), stream, move |(), mut to, _| {
+                to.copy_from(&[before.len() as u32; 4])
             });
             made.unwrap()
         };

@@ -213,3 +213,44 @@ fn captures_record_no_recipe_and_no_recomputation(backend: Backend) {
     drop((input, before, captured, stream));
     maker.finish();
 }
+
+cases!([host] a_pin_that_writes_waits_for_a_recomputation, a_thread_may_end_with_a_dropped_array);
+
+fn a_pin_that_writes_waits_for_a_recomputation(backend: Backend) {
+    let (maker, stream) = Maker::with_budget(backend, 16);
+    let (rig, (begun, has_begun)) = (&maker.rig, std::sync::mpsc::channel());
+    let (input, output) = (rig.filled(256, 1, &stream).unwrap(), gpugc::Output::new(256));
+    let made = rig.rt.compute_with_cost(input.reading(), output, maker.cost, &stream, {
+        move |from: gpugc::ReadGuard<u32>, mut to: gpugc::WriteGuard<u32>, _: &gpugc::Stream| {
+            begun.send(()).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            to.copy_from(from.host()?)
+        }
+    });
+    let made = made.unwrap();
+    maker.drop_contents(&made);
+    std::thread::scope(|scope| {
+        scope.spawn(|| check(&made, 1, 0, &rig.stream()));
+        assert_eq!(has_begun.iter().take(2).count(), 2);
+        // SAFETY: the pin names the stream, and the program has no guard on the array.
+        unsafe { rig.step_pinned(&input.pin(&stream).unwrap(), 256, &stream) }.unwrap();
+    });
+}
+
+fn a_thread_may_end_with_a_dropped_array(backend: Backend) {
+    thread_local!(static KEPT: std::cell::Cell<Option<gpugc::Array<u32>>> = None.into());
+    let maker = Maker::new(crate::support::Rig::with_budget(backend, 16 * MIB));
+    let own = maker.clone();
+    let thread = std::thread::spawn(move || {
+        // Being used first, it is dropped after the library's own.
+        KEPT.set(None);
+        let stream = own.rig.stream();
+        drop(own.generated(1, 1, &stream));
+        let input = own.rig.filled(mib(1), 1, &stream).unwrap();
+        let made = own.stepped(&input, &stream);
+        own.drop_contents(&made);
+        KEPT.set(Some(made));
+    });
+    thread.join().unwrap();
+    maker.finish();
+}
