@@ -11,7 +11,7 @@ mod timing;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaFunction, LaunchConfig};
 use gpugc::{Array, Backend, Output, ReadGuard, Result, Stream, WriteGuard};
 
 use crate::support::Rig;

@@ -1,7 +1,7 @@
 //! The program in docs/arrays.md. It launches a kernel on CUDA, and does the same work without a GPU.
 
 use gpugc::bytemuck::{cast_slice, cast_slice_mut};
-use gpugc::cudarc::driver::{LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::LaunchConfig;
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::{Backend, Runtime};
 

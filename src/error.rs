@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use crate::info::ArrayInfo;
 use crate::size::Bytes;
@@ -152,6 +152,16 @@ pub enum Error {
         /// What went wrong.
         cause: Arc<str>,
     },
+
+    /// An array's file or the disk tier could not be read or written. Later calls may succeed.
+    #[error("{action} failed: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        action: Arc<str>,
+        /// Why that failed.
+        cause: Arc<str>,
+    },
 }
 
 /// The text that a panic was started with.
@@ -162,6 +172,9 @@ pub(crate) fn panic_message(payload: Box<dyn Any + Send>) -> String {
     catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
     text
 }
+
+/// Its address tells it from any closure's error.
+static DROPPED: LazyLock<Arc<str>> = LazyLock::new(|| "the array is dropped".into());
 
 std::thread_local! {
     static LATEST_CONFLICT: RefCell<String> = const { RefCell::new(String::new()) };
@@ -185,7 +198,11 @@ impl Error {
     /// Tells the caller of a borrow to recompute the array first. The program never sees it.
     #[cold]
     pub(crate) fn dropped() -> Self {
-        Self::recipe("the array is dropped")
+        Self::Recipe { cause: Arc::clone(&DROPPED) }
+    }
+
+    pub(crate) fn is_dropped(&self) -> bool {
+        matches!(self, Self::Recipe { cause } if Arc::ptr_eq(cause, &DROPPED))
     }
 
     /// [`Error::Conflict`], with a note of what it is about.
@@ -193,6 +210,10 @@ impl Error {
     pub(crate) fn conflict(subject: impl fmt::Display) -> Self {
         _ = LATEST_CONFLICT.try_with(|latest| latest.replace(subject.to_string()));
         Self::Conflict
+    }
+
+    pub(crate) fn io(action: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        Self::Io { action: action.to_string().into(), cause: cause.to_string().into() }
     }
 
     pub(crate) fn bad_setting(name: &'static str, cause: impl fmt::Display) -> Self {
@@ -250,7 +271,8 @@ impl fmt::Display for OutOfMemory {
         if self.requested > self.budget {
             return write!(
                 f,
-                ", which is more than the whole budget of {budget}. Raise the budget, or split the array"
+                ", which is more than the whole budget of {budget}. Raise the budget, or split the \
+                 array. One that eviction has room for can also be used through views"
             );
         }
         write!(f, " with {} reserved of a budget of {budget}", Bytes(self.reserved))?;

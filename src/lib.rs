@@ -10,6 +10,8 @@
 //! | hold data | [`Array`] |
 //! | run kernels and libraries on it | [`ReadGuard`], [`WriteGuard`], [`Stream`] |
 //! | recompute arrays rather than spill them | [`Runtime::compute`] |
+//! | use more data than fits | [`Array::slice`], [`Runtime::file_array`], [`Builder::disk`] |
+//! | share arrays between threads and tasks | [`Stream::with_patience`], [`Ticket`] |
 //! | overlap transfers with kernels | [`Staging`] |
 //! | hold arrays in objects that form cycles | [`Heap`], [`Gc`], [`Runtime::attach`] |
 //! | use another language's collector | [`Runtime::attach_hook`] |
@@ -75,7 +77,7 @@ pub use self::resource::{Resource, ResourceGuard, ResourceKind};
 pub use self::runtime::{Backend, Builder, Runtime};
 pub use self::size::Bytes;
 pub use self::stream::{Graph, Stream};
-pub use self::transfer::{Staging, Ticket};
+pub use self::transfer::{Rectangle, Staging, Ticket};
 
 /// The simulator behind [`Backend::Sim`], for testing without a GPU.
 pub mod sim {

@@ -1,10 +1,12 @@
 //! `tracing` events that wait until the thread holds no runtime lock.
 //!
 //! A subscriber is user code: it may call back in, or wait for a lock of its own such as Python's.
+//! Dropping a closure or the caller's data is user code too, and waits in the same list.
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::shim::thread_local;
@@ -12,9 +14,12 @@ use crate::shim::thread_local;
 /// Set in the count of locks while events are waiting.
 const WAITING: u32 = 1 << 31;
 
+type Event = Box<dyn FnOnce()>;
+
 thread_local! {
     static LOCKS: Cell<u32> = const { Cell::new(0) };
-    static EVENTS: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
+    /// It is empty while no lock is held. Having no destructor, it works while the thread exits.
+    static EVENTS: ManuallyDrop<RefCell<Vec<Event>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 /// Logs a label with owned values: `event!(DEBUG, "evict", bytes = len)`.
@@ -39,10 +44,8 @@ pub(crate) fn emit(event: impl FnOnce() + 'static) {
     if LOCKS.with(Cell::get) == 0 {
         return contained(event);
     }
-    // A thread that is exiting has nowhere to keep the event.
-    if EVENTS.try_with(|events| events.borrow_mut().push(Box::new(event))).is_ok() {
-        LOCKS.with(|locks| locks.set(locks.get() | WAITING));
-    }
+    EVENTS.with(|events| events.borrow_mut().push(Box::new(event)));
+    LOCKS.with(|locks| locks.set(locks.get() | WAITING));
 }
 
 /// Defers this thread's events until the last of these drops.
@@ -68,7 +71,7 @@ impl Drop for DeferredLogs {
 #[cold]
 fn flush() {
     LOCKS.with(|locks| locks.set(0));
-    EVENTS.try_with(RefCell::take).into_iter().flatten().for_each(contained);
+    EVENTS.with(|events| events.take()).into_iter().for_each(contained);
 }
 
 /// A subscriber's panic must not unwind out of a drop, or past a block that has no owner yet.

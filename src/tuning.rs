@@ -435,7 +435,41 @@ pub(crate) const MOST_IN_FLIGHT_BYTES: usize = 256 << 20;
 /// How many of the oldest returned blocks each request polls, which keeps its time constant.
 pub(crate) const HOST_BLOCKS_POLLED: usize = 64;
 
+// Large arrays
+
+/// An array of up to this size is always loaded whole, since a part would take as long.
+pub(crate) const LARGEST_LOADED_WHOLE: usize = 64 << 10;
+
+/// A copy that cannot have all its bytes on the device goes in bands of one part in this many of the
+/// budget, so that some bands can leave while others arrive.
+pub(crate) const BAND_SHARE: usize = 4;
+
+/// A longer band would be no faster.
+pub(crate) const LARGEST_BAND: usize = 64 << 20;
+
+/// Bounds the search for a replica. A window that slides in small steps would otherwise leave
+/// thousands over each byte.
+pub(crate) const MOST_OVERLAPPING_REPLICAS: usize = 16;
+
+/// A spill leaves out a superseded range only if that is over one part in this many of its array,
+/// which bounds the number of its pieces.
+pub(crate) const SMALLEST_GAP_SHARE: usize = 1024;
+
+/// An array that grows gets one part in this many more storage than it needs. That counts as in use
+/// while it is guarded, so it is less than a `Vec` takes.
+pub(crate) const GROWTH_SHARE: usize = 8;
+
+/// With a disk, one shortage may spill one part in this many of the budget past the host's limit
+/// before it stops to demote, and at most [`LARGEST_BAND`].
+pub(crate) const DISK_SLACK_SHARE: usize = 8;
+
 // Waiting
+
+/// An awaited ticket is polled again after one part in this many of the time that it has waited.
+pub(crate) const TICKET_NAP_SHARE: u32 = 16;
+
+/// A call gives up after this many conflicts in a row that were over by the time it looked.
+pub(crate) const MOST_VANISHED_CONFLICTS: usize = 1000;
 
 /// Longer than any kernel launch or ordinary collection, and short enough to notice a deadlock.
 pub(crate) const DEFAULT_PATIENCE: Duration = Duration::from_secs(2);

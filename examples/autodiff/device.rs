@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpugc::cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use gpugc::cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
-use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaFunction, LaunchConfig};
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::{
     Array, Error, Output, ReadGuard, Resource, Result, Runtime, Stream, Trace, WriteGuard,
@@ -134,8 +134,8 @@ impl Device {
             // SAFETY: the handle and the arrays are guarded on this stream, and `config` has the
             // arrays' shapes.
             unsafe {
-                blas.set_stream(stream.cuda()?.clone()).map_err(Error::recipe)?;
-                blas.gemm(config, &b.cuda()?, &a.cuda()?, &mut out.cuda()?).map_err(Error::recipe)
+                blas.set_stream(stream.cuda()?.clone())?;
+                Ok(blas.gemm(config, &b.cuda()?, &a.cuda()?, &mut out.cuda()?)?)
             }
         })
     }

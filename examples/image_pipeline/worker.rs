@@ -4,6 +4,7 @@
 //! encodes the result. So there are as many frames in flight as there are workers.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use gpugc::bytemuck::cast_slice;
@@ -14,6 +15,9 @@ use crate::jobs::{Job, Source};
 use crate::pipeline::{Pipeline, Slot};
 use crate::stages::Shape;
 use crate::{Result, generate};
+
+/// Larger frames take turns, since one for each worker could fill the host's memory.
+const LARGEST_BESIDE_OTHERS: usize = 512 << 20;
 
 pub(crate) struct Worker<'a> {
     pipeline: &'a Pipeline,
@@ -51,7 +55,29 @@ impl<'a> Worker<'a> {
     }
 
     fn process(&mut self, job: &Job) -> Result<()> {
-        let (shape, slot) = load(&job.source, self.pipeline, &mut self.slot)?;
+        let decoder = match &job.source {
+            Source::File(path) => Some(Decoder::open(path)?),
+            Source::Generated(_) => None,
+        };
+        if decoder.as_ref().is_none_or(|decoder| decoder.shape.bytes() <= LARGEST_BESIDE_OTHERS) {
+            return self.filter(job, decoder);
+        }
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let filtered = self.filter(job, decoder);
+        self.slot = None;
+        self.reference.iter_mut().for_each(|(_, slot)| *slot = None);
+        filtered
+    }
+
+    fn filter(&mut self, job: &Job, decoder: Option<Decoder>) -> Result<()> {
+        let shape = decoder.as_ref().map_or(Shape::UHD, |decoder| decoder.shape);
+        let slot = self.pipeline.slot(shape, &mut self.slot)?;
+        if let Source::Generated(number) = job.source {
+            generate::draw(number, slot.buffer.host_mut()?);
+        } else if let Some(decoder) = decoder {
+            decoder.read_into(slot.buffer.host_mut()?)?;
+        }
         let mut expected = None;
         if let Some((host, kept)) = &mut self.reference {
             let copy = host.slot(shape, kept)?;
@@ -75,27 +101,6 @@ impl<'a> Worker<'a> {
                 .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
         }
         Ok(())
-    }
-}
-
-/// Puts a frame in a slot's page-locked buffer.
-fn load<'s>(
-    source: &Source,
-    pipeline: &Pipeline,
-    kept: &'s mut Option<Slot>,
-) -> Result<(Shape, &'s mut Slot)> {
-    match source {
-        Source::File(path) => {
-            let decoder = Decoder::open(path)?;
-            let (shape, slot) = (decoder.shape, pipeline.slot(decoder.shape, kept)?);
-            decoder.read_into(slot.buffer.host_mut()?)?;
-            Ok((shape, slot))
-        }
-        Source::Generated(number) => {
-            let slot = pipeline.slot(Shape::UHD, kept)?;
-            generate::draw(*number, slot.buffer.host_mut()?);
-            Ok((Shape::UHD, slot))
-        }
     }
 }
 

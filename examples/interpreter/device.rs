@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaFunction, LaunchConfig};
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::{Array, Launch, Output, ReadGuard, Reading, Result, Runtime, Stream, WriteGuard};
 

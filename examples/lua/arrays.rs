@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaFunction, LaunchConfig};
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::{Array, Runtime, Stream};
 use mlua::{Error, ExternalResult, Lua, MetaMethod, UserData, UserDataMethods, UserDataRef};

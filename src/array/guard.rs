@@ -24,7 +24,7 @@ pub struct ReadGuard<'s, T> {
 impl<'s, T: Pod> ReadGuard<'s, T> {
     #[inline]
     pub(crate) fn new(mut raw: RawGuard<'s>, len: usize) -> Self {
-        raw.borrow.commit();
+        raw.commit();
         Self::committed(raw, len)
     }
 

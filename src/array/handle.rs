@@ -7,11 +7,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::fast_path;
 use crate::error::Result;
 use crate::log::event;
-use crate::memory::{
-    ArrayHeader, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency, WaitState,
-};
+use crate::memory::{ArrayHeader, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency};
 use crate::nursery::Offer;
 use crate::space::{ALIGNMENT, Fit};
+use crate::spill::Stored;
 use crate::stream::{Stream, StreamState};
 use crate::trace::AllocationLog;
 
@@ -27,7 +26,7 @@ impl Handle {
         stream: &Stream,
     ) -> Result<Self> {
         match stream.usable_state(memory) {
-            Some(stream) => Self::allocate_on(memory, bytes, fit, stream),
+            Some(state) => Self::allocate_on(memory, bytes, fit, (state, stream)),
             None => Self::allocate_on_per_thread_stream(memory, bytes, fit, stream),
         }
     }
@@ -39,7 +38,7 @@ impl Handle {
         fit: Fit,
         stream: &Stream,
     ) -> Result<Self> {
-        Self::allocate_on(memory, bytes, fit, &*stream.state(memory)?)
+        Self::allocate_on(memory, bytes, fit, (&*stream.state(memory)?, stream))
     }
 
     #[inline(always)]
@@ -47,7 +46,7 @@ impl Handle {
         memory: &Arc<DeviceState>,
         bytes: usize,
         fit: Fit,
-        stream: &StreamState,
+        (stream, handle): (&StreamState, &Stream),
     ) -> Result<Self> {
         let len = (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1);
         // Nurseries keep streams from waiting for each other. With only one stream at work, an
@@ -65,7 +64,7 @@ impl Handle {
             Offer::Spare(spare) if fit == Fit::Quick && fast_path::fill(&spare, len, stream) => {
                 spare
             }
-            offer => return Self::allocate_slowly(bytes, fit, stream, offer),
+            offer => return Self::allocate_slowly(bytes, fit, (stream, handle), offer),
         };
         memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
         Ok(Self::first(header))
@@ -75,7 +74,7 @@ impl Handle {
     fn allocate_slowly(
         bytes: usize,
         fit: Fit,
-        stream: &StreamState,
+        (stream, handle): (&StreamState, &Stream),
         offer: Offer<DeadBlock, Arc<ArrayHeader>>,
     ) -> Result<Self> {
         let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
@@ -95,8 +94,9 @@ impl Handle {
             // Its first use will most likely give it the block of one of the capture's dead
             // temporaries.
             None if fit == Fit::Quick && stream.has_spare_temporary(len) => None,
+            None if fit == Fit::Quick && is_for_views(len, stream) => None,
             None => {
-                let wait = &mut WaitState::new(memory);
+                let wait = &mut handle.wait_state();
                 let request = &mut Request { fit, ..Request::new(len, header.index, stream, wait) };
                 let failed =
                     |log: &AllocationLog, driver: &_| log.failed(bytes, stream.id(), driver);
@@ -108,15 +108,17 @@ impl Handle {
         fenced.into_iter().for_each(|fenced| state.set_block(fenced));
         state.home = stream.id();
         drop(state);
-        memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        if len <= memory.budget() {
+            memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        }
         Ok(Self::first(header))
     }
 
     /// An array with no block yet.
-    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Box<dyn AsRef<[u8]> + Send>) -> Self {
+    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Stored) -> Self {
         let header = ArrayHeader::new(memory);
         let mut state = header.lock();
-        state.capacity = (*data).as_ref().len().next_multiple_of(ALIGNMENT);
+        state.capacity = data.len().next_multiple_of(ALIGNMENT);
         state.residency = Residency::Elsewhere(memory.adopt_host_data(data));
         drop(state);
         Self::first(header)
@@ -140,6 +142,14 @@ impl Handle {
         // SAFETY: the handle was counted while the array was alive.
         Some(Self(unsafe { HeaderRef::of(&header) }))
     }
+}
+
+/// Whether an array is too large for the device, but can be kept off it and used through views.
+fn is_for_views(len: usize, stream: &StreamState) -> bool {
+    let (budget, spills) = (stream.memory.budget(), &stream.memory.spills);
+    len > budget.max(stream.memory.largest_loaded_whole)
+        && len <= spills.capacity()
+        && stream.allocator.may_evict()
 }
 
 impl Deref for Handle {

@@ -30,6 +30,7 @@ pub use self::weak::WeakArray;
 use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, DeviceState, Source};
 use crate::space::{ALIGNMENT, Fit};
+use crate::spill::Stored;
 use crate::stream::{Access, BorrowRequest, Purpose, RawGuard, Stream};
 
 /// A managed array of plain elements, or a view of one.
@@ -50,8 +51,8 @@ pub struct Array<T> {
     /// The view's offset, in bytes.
     start: usize,
     pub(crate) len: usize,
-    /// The view covers all of its storage.
-    whole: bool,
+    /// The view covers all of its storage, but for any that is spare.
+    pub(crate) whole: bool,
     element: PhantomData<fn() -> T>,
 }
 
@@ -86,14 +87,6 @@ pub(crate) fn same_len(from: usize, to: usize) -> Result<()> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }
 
-struct AsBytes<T>(Vec<T>);
-
-impl<T: Pod> AsRef<[u8]> for AsBytes<T> {
-    fn as_ref(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
-    }
-}
-
 impl<T: Pod> Array<T> {
     #[inline(always)]
     pub(crate) fn allocate(
@@ -107,14 +100,10 @@ impl<T: Pod> Array<T> {
         Ok(Self::new(handle, len, source))
     }
 
+    /// `data` has the bytes of `len` elements.
     #[track_caller]
-    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Vec<T>) -> Result<Self>
-    where
-        T: Send,
-    {
-        let len = data.len();
-        byte_len::<T>(len)?;
-        Ok(Self::new(Handle::on_host(memory, Box::new(AsBytes(data))), len, Location::caller()))
+    pub(crate) fn on_host(memory: &Arc<DeviceState>, data: Stored, len: usize) -> Self {
+        Self::new(Handle::on_host(memory, data), len, Location::caller())
     }
 
     #[inline]
@@ -181,9 +170,11 @@ impl<T: Pod> Array<T> {
         Arc::ptr_eq(&self.handle, &other.handle)
     }
 
-    /// Makes the array resident and holds it in place, with `stream` behind all earlier writes.
+    /// Makes the array resident and holds it in place, with `stream` behind all earlier writes. For
+    /// a view of an array that is not resident, it loads about the view.
     ///
-    /// Fails with [`Error::Conflict`] if an open write guard overlaps it.
+    /// Fails with [`Error::Conflict`] if an open write guard overlaps it, unless the stream
+    /// [waits](Stream::with_patience).
     #[inline(always)]
     pub fn read<'s>(&self, stream: &'s Stream) -> Result<ReadGuard<'s, T>> {
         self.guard(Access::Read, stream)
@@ -198,7 +189,7 @@ impl<T: Pod> Array<T> {
     }
 
     /// As [`write`](Self::write), for work that sets every element: their contents are unspecified,
-    /// so a whole array that is on the host is not uploaded.
+    /// so those that are on the host are not uploaded.
     #[inline(always)]
     pub fn overwrite<'s>(&self, stream: &'s Stream) -> Result<WriteGuard<'s, T>> {
         self.guard(Access::Overwrite, stream).map(WriteGuard)
@@ -216,7 +207,7 @@ impl<T: Pod> Array<T> {
     #[cold]
     fn open_and_commit<'s>(&self, access: Access, stream: &'s Stream) -> Result<RawGuard<'s>> {
         let mut raw = RawGuard::one(&self.want(access), stream)?;
-        raw.borrow.commit();
+        raw.commit();
         Ok(raw)
     }
 
@@ -227,9 +218,14 @@ impl<T: Pod> Array<T> {
 
     #[inline]
     pub(crate) fn want(&self, access: Access) -> BorrowRequest<'_> {
-        let access =
-            if access == Access::Overwrite && !self.whole { Access::Write } else { access };
-        BorrowRequest { header: &self.handle, range: self.bytes(), access, purpose: Purpose::Guard }
+        let view_access = (!self.whole).then_some(access);
+        let access = if view_access == Some(Access::Overwrite) { Access::Write } else { access };
+        let (header, range, purpose) = (&*self.handle, self.bytes(), Purpose::Guard);
+        BorrowRequest { header, range, access, view_access, purpose }
+    }
+
+    pub(crate) fn want_for_copy(&self, access: Access) -> BorrowRequest<'_> {
+        BorrowRequest { purpose: Purpose::Copy, ..self.want(access) }
     }
 
     #[cfg(feature = "cufft")]

@@ -93,7 +93,7 @@ impl Pin {
             return Ok(());
         }
         let (header, range) = (&self.header, self.range.clone());
-        let want = BorrowRequest { header, range, access: self.access, purpose };
+        let want = BorrowRequest::new(header, range, self.access, purpose);
         let mut borrow = Borrow::for_pin(&want, stream)?;
         borrow.commit();
         let user = User { borrow, stream_state: Arc::clone(&stream_state), waited };
@@ -114,7 +114,7 @@ impl Drop for Pin {
         {
             // Ending a pin writes nothing. One that writes left the array dirty when it began.
             let (header, range) = (&self.header, self.range.clone());
-            let want = BorrowRequest { header, range, access: Access::Read, purpose: Purpose::Pin };
+            let want = BorrowRequest::new(header, range, Access::Read, Purpose::Pin);
             user.stream_state.note_unpinning(&want);
         }
     }

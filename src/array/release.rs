@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::Array;
 use crate::error::{Error, Result};
-use crate::memory::{Announcement, Detour, Effort, WaitState};
+use crate::memory::{Announcement, Detour, Effort};
 use crate::stream::{Access, BorrowRequest, Stream};
 use crate::tuning::MOST_ANNOUNCED_STEPS;
 
@@ -43,7 +43,7 @@ impl<T: Pod> Array<T> {
         }
     }
 
-    /// Whether the array has a block on the device at this moment.
+    /// Whether the whole array has a block on the device at this moment.
     pub fn is_resident(&self) -> bool {
         let state = self.handle.lock_unless_forked();
         state.is_some_and(|state| {
@@ -53,10 +53,16 @@ impl<T: Pod> Array<T> {
 
     /// Starts bringing the whole array to the device for `stream`, beside the stream's work, so
     /// that a later guard has less to wait for. The copy of an array of up to 64 KiB waits for others
-    /// to join it, at most until the array is needed.
+    /// to join it, at most until the array is needed. It does nothing for an array that is larger than
+    /// the budget.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
         let memory = &self.handle.memory;
-        let (stream_state, wait) = (stream.state(memory)?, &mut WaitState::new(memory));
+        let (stream_state, wait) = (stream.state(memory)?, &mut stream.wait_state());
+        if self.handle.with_state_unchanged(|it| {
+            it.is_usable_in_parts(memory) && it.capacity > memory.budget()
+        }) {
+            return Ok(());
+        }
         let whole = BorrowRequest { range: 0..usize::MAX, ..self.want(Access::Read) };
         stream.with_recomputed(&[whole], || {
             stream_state.make_resident(&self.handle, wait, Effort::Full)
@@ -104,6 +110,7 @@ impl<T: Pod> Array<T> {
         if self.handle.lock_settled().is_freed() {
             return Err(Error::Freed);
         }
-        memory.evict(&self.handle)
+        let is_gone = memory.evict(&self.handle)?;
+        memory.demote_spills().map(|_| is_gone)
     }
 }

@@ -62,6 +62,11 @@ impl Driver {
         &self.info
     }
 
+    /// For a peer's call, which makes its own context current.
+    pub(crate) fn raw(&self) -> &dyn Device {
+        &**self.device
+    }
+
     pub(crate) fn device<D: Device>(&self) -> Option<&D> {
         (&**self.device as &dyn Any).downcast_ref()
     }

@@ -18,17 +18,17 @@ static CALLS: AtomicUsize = AtomicUsize::new(0);
 static PROCESS: OnceLock<Process> = OnceLock::new();
 
 /// Exit waits for as long as one of these lives.
-pub(super) struct ExitDelay(());
+pub(crate) struct ExitDelay(());
 
 impl ExitDelay {
     /// `None` if the process has begun to exit.
-    pub(super) fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         let count = |calls| (calls & EXITING == 0).then_some(calls + 1);
         CALLS.fetch_update(SeqCst, SeqCst, count).ok().map(|_| Self(()))
     }
 
     /// Called once the driver is in use, and before a background thread starts.
-    pub(super) fn install() {
+    pub(crate) fn install() {
         extern "C" fn at_exit() {
             // A forked child has the count, but not the threads that it counts.
             if PROCESS.get().is_some_and(|process| process.is_current()) {

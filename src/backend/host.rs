@@ -21,6 +21,7 @@ impl HostDevice {
             name: "host memory".into(),
             memory: None,
             identity: None,
+            family: 1,
             integrated: false,
             // The kernel kills a process that takes it all, rather than refuse.
             default_budget: memory / 2,

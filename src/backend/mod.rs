@@ -5,7 +5,7 @@
 
 pub(crate) mod cuda;
 mod driver;
-mod exit;
+pub(crate) mod exit;
 mod fork;
 pub(crate) mod host;
 pub(crate) mod os;
@@ -63,6 +63,8 @@ pub(crate) struct DeviceInfo {
     pub(crate) memory: Option<usize>,
     /// The same for all runtimes that compete for this device's memory. `None` if none do.
     pub(crate) identity: Option<usize>,
+    /// The same for all devices that can wait for each other's events and copy each other's memory.
+    pub(crate) family: usize,
     /// It shares the host's memory, so spilling frees none. The driver counts the page cache as
     /// used, so its figure for free memory says nothing about what it would give.
     pub(crate) integrated: bool,
@@ -156,6 +158,10 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
     /// Makes later work on `stream` wait for the event as it is recorded now.
     fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// As [`wait`](Self::wait), for an event of a device of the same family.
+    fn wait_for_peer(&self, stream: RawStream, event: RawEvent, _peer: &dyn Device) -> Result<()> {
+        self.wait(stream, event)
+    }
     fn is_complete(&self, event: RawEvent) -> Result<bool>;
     /// Blocks the host until the event is complete.
     fn synchronize(&self, event: RawEvent) -> Result<()>;
@@ -174,6 +180,22 @@ pub(crate) unsafe trait Device: Any + Send + Sync {
     unsafe fn copy_many(&self, copies: &[Transfer], stream: RawStream) -> Result<()> {
         // SAFETY: the caller vouches for each copy.
         copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) })
+    }
+    /// As [`copy`](Self::copy), where the host's side, or else the source, belongs to a device of the
+    /// same family.
+    unsafe fn copy_with_peer(
+        &self,
+        copy: Transfer,
+        _peer: &dyn Device,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the copy.
+        unsafe { self.copy(copy, stream) }
+    }
+    /// Makes a copy for each row, none of which overlaps another. `first` is that of the first row.
+    unsafe fn copy_rows(&self, first: Transfer, rows: Rows, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for each copy.
+        rows.copies(first).try_for_each(|copy| unsafe { self.copy(copy, stream) })
     }
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()>;
 
@@ -206,6 +228,24 @@ impl Transfer {
     ) -> Self {
         let (to, from) = if direction == Direction::Up { (device, host) } else { (host, device) };
         Self { direction, to, from, len }
+    }
+}
+
+/// How many rows a rectangle has, and the bytes from the start of one to the start of the next.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    pub(crate) count: usize,
+    pub(crate) to_pitch: usize,
+    pub(crate) from_pitch: usize,
+}
+
+impl Rows {
+    fn copies(self, first: Transfer) -> impl Iterator<Item = Transfer> {
+        (0..self.count).map(move |row| Transfer {
+            to: first.to + row * self.to_pitch,
+            from: first.from + row * self.from_pitch,
+            ..first
+        })
     }
 }
 

@@ -177,6 +177,18 @@ pub(crate) unsafe fn release(address: Address, len: usize) -> Result<()> {
     check("munmap", unsafe { libc::munmap(pointer(address).cast(), len) } == 0)
 }
 
+/// Gives the blocks behind a range of a file back to the file system, where that can take them.
+pub(crate) fn punch_hole(_file: &fs::File, _range: std::ops::Range<u64>) {
+    #[cfg(target_os = "linux")]
+    {
+        let (mode, len) =
+            (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, _range.end - _range.start);
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(_file);
+        // SAFETY: the descriptor is open. A refusal only leaves the blocks with the file.
+        unsafe { libc::fallocate(descriptor, mode, _range.start as i64, len as i64) };
+    }
+}
+
 fn check(call: &'static str, succeeded: bool) -> Result<()> {
     if succeeded {
         return Ok(());

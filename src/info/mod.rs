@@ -36,6 +36,8 @@ pub struct ArrayInfo {
     pub dropped: bool,
     /// Whether the program is done with it, and it is kept only as the input of a dropped array.
     pub retained: bool,
+    /// Whether it is only the part of an array that a view has brought to the device.
+    pub window: bool,
 }
 
 impl fmt::Display for ArrayInfo {
@@ -50,6 +52,7 @@ impl fmt::Display for ArrayInfo {
             (!self.resident && !self.dropped, "on the host"),
             (self.dropped, "dropped"),
             (self.retained, "retained for a recipe"),
+            (self.window, "a window"),
         ];
         notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))?;
         let returns = [("reloaded", self.reloads), ("recomputed", self.recomputations)];

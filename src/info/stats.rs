@@ -51,7 +51,8 @@ pub struct Stats {
     /// The ordinary host memory that it holds for spills and transfers, where it could not
     /// page-lock.
     pub pageable_host_bytes: usize,
-    /// The data given to [`Runtime::array`](crate::Runtime::array) that arrays still hold.
+    /// The data given to [`Runtime::array`](crate::Runtime::array) and its shared form that arrays
+    /// still hold.
     pub host_data_bytes: usize,
     /// The part of `loaded_bytes` that the runtime loaded before a guard asked for it.
     pub prefetched_bytes: usize,
@@ -66,4 +67,6 @@ pub struct Stats {
     pub returned_bytes: usize,
     /// Made again by [recipes](crate::Runtime::compute), missing inputs included, in total.
     pub recomputed_bytes: usize,
+    /// The spills that are on the [disk](crate::Builder::disk), now.
+    pub disk_bytes: usize,
 }

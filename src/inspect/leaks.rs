@@ -76,7 +76,10 @@ impl Runtime {
         let mut leaks = Leaks::default();
         for header in memory.table.iter() {
             let state = header.lock();
-            if header.holds_data(&state) && !old.contains(&(header.index, state.generation)) {
+            if header.holds_data(&state)
+                && !state.is_window()
+                && !old.contains(&(header.index, state.generation))
+            {
                 leaks.arrays.push(header.describe(&state));
             }
         }

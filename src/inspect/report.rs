@@ -110,7 +110,7 @@ impl Runtime {
             Report { device: self.device_name().into(), stats: self.stats(), ..Report::default() };
         report.largest = memory.largest_arrays(LARGEST_LISTED, |state| match state.block() {
             None => {
-                report.off_device_bytes += state.capacity;
+                report.off_device_bytes += state.capacity.saturating_sub(state.footprint().0);
                 report.dropped_bytes += if state.is_dropped() { state.capacity } else { 0 };
             }
             Some(_) if state.is_pinned() => report.pinned_bytes += state.capacity,
@@ -256,9 +256,12 @@ impl fmt::Display for Report {
         ] {
             writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
         }
-        let of_recipes =
-            [("dropped", self.dropped_bytes), ("recomputed in all", stats.recomputed_bytes)];
-        for (name, bytes) in of_recipes.into_iter().filter(|&(_, bytes)| bytes > 0) {
+        let optional = [
+            ("spills on the disk", stats.disk_bytes),
+            ("dropped", self.dropped_bytes),
+            ("recomputed in all", stats.recomputed_bytes),
+        ];
+        for (name, bytes) in optional.into_iter().filter(|&(_, bytes)| bytes > 0) {
             writeln!(f, "{name:20}{:>12}", Bytes(bytes))?;
         }
         if let (Some(bytes), Some(growth)) = (self.foreign_bytes, self.foreign_growth) {

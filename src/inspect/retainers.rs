@@ -153,7 +153,7 @@ pub(super) fn survey(rt: &Runtime) -> Survey {
     for header in rt.memory().table.iter() {
         let Some(held) = holdings.get(&id(Arc::as_ptr(&header))) else { continue };
         let state = header.lock();
-        let (bytes, host_bytes) = (state.block().map_or(0, |block| block.len), state.host_bytes());
+        let (bytes, host_bytes) = state.footprint();
         match (held.owner, held.nearest) {
             _ if bytes + host_bytes == 0 => {}
             _ if held.handles < header.handles() || state.is_pinned() => {}

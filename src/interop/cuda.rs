@@ -12,6 +12,7 @@ use cudarc::driver::{
 };
 use smallvec::SmallVec;
 
+use super::slices::{Argument, SliceArgument};
 use crate::array::{ReadGuard, WriteGuard, elements_in};
 use crate::backend::{RawStream, cuda};
 use crate::error::{Error, Result};
@@ -152,19 +153,28 @@ pub struct Launch<'a> {
     stream: &'a Stream,
     function: &'a CudaFunction,
     arguments: SmallVec<[*mut c_void; 16]>,
+    slices: Vec<SliceArgument>,
     wrong_stream: bool,
 }
 
 impl Stream {
-    /// Starts a launch on this stream. Add guards and plain values with cudarc's
-    /// [`PushKernelArg::arg`], by reference.
+    /// Starts a launch on this stream. Add its arguments with [`Launch::arg`].
     #[inline]
     pub fn launch<'a>(&'a self, function: &'a CudaFunction) -> Launch<'a> {
-        Launch { stream: self, function, arguments: SmallVec::new(), wrong_stream: false }
+        let (arguments, slices) = Default::default();
+        Launch { stream: self, function, arguments, slices, wrong_stream: false }
     }
 }
 
 impl<'a> Launch<'a> {
+    /// Adds the next argument, by reference: a guard, a plain value, or cudarc's `CudaSlice`,
+    /// `CudaView` or `CudaViewMut`. Those three are ordered as in cudarc's own launches.
+    #[inline]
+    pub fn arg<Kind>(&mut self, argument: impl Argument<'a, Kind>) -> &mut Self {
+        argument.push_to(self);
+        self
+    }
+
     /// Queues the kernel, or fails with [`Error::WrongStream`] if a guard is another stream's.
     ///
     /// # Safety
@@ -176,6 +186,35 @@ impl<'a> Launch<'a> {
         if self.wrong_stream {
             return Err(Error::WrongStream);
         }
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            if self.slices.is_empty() { self.queue(config) } else { self.queue_with_slices(config) }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    #[cold]
+    unsafe fn queue_with_slices(&mut self, config: LaunchConfig) -> Result<()> {
+        let stream = self.stream.cuda()?;
+        self.stream.memory().driver().check()?;
+        // SAFETY: the slices are borrowed for as long as `self`, and their uses end below.
+        let uses: Vec<_> = self.slices.iter().map(|slice| unsafe { slice.begin(stream) }).collect();
+        for (slice, (address, _)) in self.slices.iter().zip(&uses) {
+            self.arguments[slice.position] = ptr::from_ref(address).cast_mut().cast();
+        }
+        // cudarc keeps the error of a wait that failed for its next call.
+        stream.context().check_err()?;
+        // SAFETY: the addresses outlive the call, and the caller vouches for the rest.
+        unsafe { self.queue(config) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), and every argument is in place.
+    #[inline]
+    unsafe fn queue(&mut self, config: LaunchConfig) -> Result<()> {
         let (function, stream) = (self.function.cu_function(), self.stream.cuda()?.cu_stream());
         let LaunchConfig { grid_dim, block_dim, shared_mem_bytes } = config;
         self.stream.memory().driver().call(|_| {
@@ -194,6 +233,12 @@ impl<'a> Launch<'a> {
             }
             .map_err(|error| cuda::error("cuLaunchKernel", error))
         })
+    }
+
+    /// Its address is filled in at each run.
+    pub(super) fn push_slice(&mut self, slice: impl FnOnce(usize) -> SliceArgument) {
+        self.slices.push(slice(self.arguments.len()));
+        self.arguments.push(ptr::null_mut());
     }
 
     #[inline]

@@ -4,6 +4,7 @@ mod cuda;
 #[cfg(feature = "cufft")]
 pub mod fft;
 mod simulate;
+mod slices;
 
 pub use self::cuda::{CudaRead, CudaWrite, Launch};
 pub use self::simulate::SimLaunch;

@@ -12,7 +12,7 @@ use crate::thread::ThreadId;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
     Guard(ThreadId),
-    /// A guard that the runtime took for its own work. It ends soon, and the program cannot know of
+    /// A guard that the runtime took for a copy or a recomputation. It ends soon, and the program cannot know of
     /// it, so other threads wait for it.
     Internal(ThreadId),
     Pin,
@@ -26,6 +26,11 @@ impl Holder {
             Self::Guard(thread) | Self::Internal(thread) => Some(thread),
             Self::Pin | Self::Graph => None,
         }
+    }
+
+    /// Whether it is the runtime's own guard on another thread.
+    pub(crate) fn is_foreign_work(self) -> bool {
+        matches!(self, Self::Internal(by) if by != crate::thread::id())
     }
 
     pub(crate) fn is_guard(self) -> bool {
@@ -47,7 +52,7 @@ pub(crate) struct BorrowRecord {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Group {
     pub(crate) holder: Holder,
-    writes: bool,
+    pub(crate) writes: bool,
     pub(crate) stream: StreamRef,
 }
 

@@ -13,7 +13,9 @@ impl ArrayHeader {
     /// Whether it is a live array that holds memory, on the device or the host.
     pub(crate) fn holds_data(&self, state: &ArrayState) -> bool {
         let alive = self.is_owned(state) || !state.borrows.is_empty();
-        alive && state.capacity > 0 && !matches!(state.residency, Residency::Freed)
+        // A window that is off the device counts as part of its array.
+        let is_counted = !state.is_window() || state.block().is_some();
+        alive && is_counted && state.capacity > 0 && !matches!(state.residency, Residency::Freed)
     }
 
     pub(crate) fn describe(&self, state: &ArrayState) -> ArrayInfo {
@@ -34,6 +36,7 @@ impl ArrayHeader {
             recomputations: state.extras.as_ref().map_or(0, |extras| extras.recomputations),
             dropped: state.is_dropped(),
             retained: state.is_retained(),
+            window: state.is_window(),
         }
     }
 }

@@ -14,6 +14,8 @@ pub(crate) enum Detour {
     Learning = 2,
     /// The uses of arrays are written to the log.
     Logging = 4,
+    /// A thread is waiting for a conflicting guard, and must hear when that ends.
+    Waiting = 8,
 }
 
 #[derive(Default)]

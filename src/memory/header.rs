@@ -58,9 +58,17 @@ impl ArrayHeader {
         memory: &Arc<DeviceState>,
         prepare: impl FnOnce(&mut ArrayState),
     ) -> Arc<Self> {
+        Self::ranked(memory, Rank::Array, prepare)
+    }
+
+    pub(super) fn ranked(
+        memory: &Arc<DeviceState>,
+        rank: Rank,
+        prepare: impl FnOnce(&mut ArrayState),
+    ) -> Arc<Self> {
         memory.table.insert(|index, generation| {
-            let mut state =
-                ArrayState::new(generation, memory.own_streams.moves, memory.guarded.lists_all());
+            let (home, is_listed) = (memory.own_streams.moves, memory.guarded.lists_all());
+            let mut state = ArrayState::new(index, generation, home, is_listed);
             prepare(&mut state);
             Self {
                 memory: Arc::clone(memory),
@@ -69,7 +77,7 @@ impl ArrayHeader {
                 handles: AtomicUsize::new(0),
                 recency: AtomicU64::new(0),
                 source: AtomicPtr::default(),
-                state: Mutex::new(Rank::Array, state),
+                state: Mutex::new(rank, state),
             }
         })
     }
@@ -89,13 +97,20 @@ impl ArrayHeader {
 
     /// As [`lock`](Self::lock), once the array is not in transit.
     pub(crate) fn lock_settled(&self) -> MutexGuard<'_, ArrayState> {
+        drop(Ranked::new(Rank::Transit).enter());
+        self.lock_as_source()
+    }
+
+    /// As [`lock_settled`](Self::lock_settled), for a thread that may be loading another array from
+    /// this one. A new window waits for its array, and that for the windows that own its bytes, which
+    /// wait for nothing.
+    pub(super) fn lock_as_source(&self) -> MutexGuard<'_, ArrayState> {
         loop {
-            let _order_check = Ranked::new(Rank::Transit).enter();
             let state = self.lock();
             if !matches!(state.residency, Residency::InTransit) {
                 return state;
             }
-            drop((_order_check, state));
+            drop(state);
             sleep(SHORTEST_NAP);
         }
     }

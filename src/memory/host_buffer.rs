@@ -7,10 +7,11 @@ use bytemuck::Pod;
 
 use super::DeviceState;
 use crate::backend::team::Team;
-use crate::backend::{Address, DeviceInfo, Direction, Transfer, os};
+use crate::backend::{Address, Direction, Rows, Transfer, os};
 use crate::error::Result;
-use crate::order::{Stamp, StreamId};
+use crate::order::{Order, Stamp, StreamId, StreamRef};
 use crate::space::{ALIGNMENT, Fenced};
+use crate::spill::Stored;
 use crate::tuning::{COPY_CHUNK, SMALLEST_IN_DOUBLE_CHUNKS};
 
 /// A block of host memory for transfers, which goes back to its pool when dropped.
@@ -67,17 +68,58 @@ impl<M: Deref<Target = DeviceState>> HostBuffer<M> {
         len: usize,
         stream: StreamId,
     ) -> Result<Stamp> {
+        let rows = Rows { count: 1, to_pitch: len, from_pitch: len };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.transfer_rows(direction, (device_address, len), rows, stream) }
+    }
+
+    /// As [`transfer`](Self::transfer), for rows of `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// The same, for every row.
+    pub(crate) unsafe fn transfer_rows(
+        &mut self,
+        direction: Direction,
+        (device_address, len): (Address, usize),
+        rows: Rows,
+        stream: StreamId,
+    ) -> Result<Stamp> {
         let order = &self.memory.order;
         let Some(Fenced { block, fences }) = &mut self.fenced else {
             return Ok(Stamp::new(stream, 0));
         };
         order.wait_all(stream, fences)?;
         let copy = Transfer::with_host(direction, block.address, device_address, len);
+        let raw = order.raw_stream(stream);
         // SAFETY: the caller vouches for the device's side, and the fences order the buffer's.
-        order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })?;
-        let stamp = order.stamp_eagerly(stream);
-        *fences = stamp.into();
-        Ok(stamp)
+        let queued = order.driver.call(|device| unsafe { device.copy_rows(copy, rows, raw) });
+        // A failure may have left some of the rows queued.
+        if queued.is_ok() || rows.count > 1 {
+            *fences = order.stamp_eagerly(stream).into();
+        }
+        queued.map(|()| fences.of(stream))
+    }
+
+    /// As [`transfer`](Self::transfer), on a stream of the runtime that has `peer`.
+    ///
+    /// # Safety
+    ///
+    /// The same, and the two runtimes are peers.
+    pub(crate) unsafe fn transfer_with_peer(
+        &mut self,
+        direction: Direction,
+        (device_address, len): (Address, usize),
+        (peer, stream): (&Order, StreamRef),
+    ) -> Result<()> {
+        let order = &self.memory.order;
+        if let Some(Fenced { block, fences }) = &mut self.fenced {
+            order.prepare_for_peers()?;
+            let copy = Transfer::with_host(direction, block.address, device_address, len);
+            // SAFETY: the caller vouches for the device's side, and the fences order the buffer's.
+            *fences = unsafe { peer.copy_behind(copy, stream, order, fences) }?.into();
+        }
+        Ok(())
     }
 }
 
@@ -103,29 +145,55 @@ pub(crate) fn upload_slice(
     stream: StreamId,
     mut queued: impl FnMut(),
 ) -> Result<()> {
-    let (driver, raw) = (memory.driver(), memory.order.raw_stream(stream));
-    let DeviceInfo { immediate, backed, .. } = *driver.info();
-    let step = chunk_len(bytes.len());
-    Team::with(if backed && !immediate { bytes.len() } else { 0 }, |team| {
-        for (chunk, to) in bytes.chunks(step).zip((address..).step_by(step)) {
-            let len = chunk.len();
-            if immediate {
-                let from = chunk.as_ptr().expose_provenance();
-                let copy = Transfer { direction: Direction::Up, to, from, len };
-                // SAFETY: the caller vouches for the target, and the copy is over when the call
-                // returns.
-                driver.call(|device| unsafe { device.copy(copy, raw) })?;
-            } else {
-                let mut buffer = HostBuffer::new(memory, len)?;
-                let mut elements = buffer.elements(len, true)?;
-                // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
-                // vouches for the target.
-                unsafe {
-                    if backed {
-                        team.copy(elements.as_mut(), chunk);
-                    }
-                    buffer.transfer(Direction::Up, to, len, stream)?;
+    if bytes.is_empty() || !memory.driver().info().immediate {
+        let read = |offset, to: &mut [u8], team: &mut Team| {
+            team.copy(to, &bytes[offset..offset + to.len()]);
+            Ok(())
+        };
+        return upload_chunks(memory, (address, bytes.len()), stream, read, queued);
+    }
+    let (from, raw) = (bytes.as_ptr().expose_provenance(), memory.order.raw_stream(stream));
+    let copy = Transfer { direction: Direction::Up, to: address, from, len: bytes.len() };
+    // SAFETY: the caller vouches for the target, and the copy is over when the call returns.
+    memory.driver().call(|device| unsafe { device.copy(copy, raw) }).inspect(|()| queued())
+}
+
+/// As [`upload_slice`]. It may read a file, so the caller holds no lock.
+pub(super) fn upload_stored(
+    memory: &DeviceState,
+    stored: &Stored,
+    address: Address,
+    stream: StreamId,
+) -> Result<()> {
+    if let Stored::Memory(bytes) = stored {
+        return upload_slice(memory, bytes, address, stream, || ());
+    }
+    let read = |offset, to: &mut [u8], team: &mut Team| stored.read(offset, to, team);
+    upload_chunks(memory, (address, stored.len()), stream, read, || ())
+}
+
+/// `read` fills each chunk's buffer, given the chunk's offset.
+#[inline]
+fn upload_chunks(
+    memory: &DeviceState,
+    (address, len): (Address, usize),
+    stream: StreamId,
+    read: impl Fn(usize, &mut [u8], &mut Team) -> Result<()>,
+    mut queued: impl FnMut(),
+) -> Result<()> {
+    let (backed, step) = (memory.driver().info().backed, chunk_len(len));
+    Team::with(if backed { len } else { 0 }, |team| {
+        for offset in (0..len).step_by(step) {
+            let len = step.min(len - offset);
+            let mut buffer = HostBuffer::new(memory, len)?;
+            let mut elements = buffer.elements(len, true)?;
+            // SAFETY: the buffer is this function's alone and holds `len` bytes, and the caller
+            // vouches for the target.
+            unsafe {
+                if backed {
+                    read(offset, elements.as_mut(), team)?;
                 }
+                buffer.transfer(Direction::Up, address + offset, len, stream)?;
             }
             queued();
         }

@@ -2,10 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::residency::{Backing, Residency};
+use super::residency::Backing;
 use super::{ArrayHeader, DeviceState, Pool};
 use crate::error::{Error, Result};
+use crate::log;
 use crate::space::HostUsage;
+use crate::spill::Stored;
 
 /// Counts the data that a runtime's arrays hold.
 #[derive(Default)]
@@ -17,11 +19,11 @@ pub(crate) struct HostDataBytes {
 
 impl DeviceState {
     /// Counts data until [`Backing::release`].
-    pub(crate) fn adopt_host_data(&self, data: Box<dyn AsRef<[u8]> + Send>) -> Backing {
-        let len = (*data).as_ref().len();
+    pub(crate) fn adopt_host_data(&self, data: Stored) -> Backing {
+        let len = data.host_bytes();
         self.traffic.host_data.now.fetch_add(len, Relaxed);
         self.traffic.host_data.ever.fetch_add(len as u64, Relaxed);
-        Backing::Original(data)
+        Backing::Original(Box::new(data))
     }
 
     /// What the host's pools hold, for spills and transfers together.
@@ -36,10 +38,20 @@ impl DeviceState {
         }
     }
 
-    /// Evicts one array unless it is borrowed, and returns whether it is off the device. Spills that
-    /// only save a later copy make way for it.
+    /// Evicts one array or its windows, unless they are borrowed, and returns whether it is all off
+    /// the device. The caller holds no lock.
     pub(crate) fn evict(&self, header: &ArrayHeader) -> Result<bool> {
+        let windows = header.lock_settled().windows();
+        let mut all = windows.iter().map(|window| &*window.header).chain([header]);
+        all.try_fold(true, |are_gone, header| Ok(self.evict_block(header)? && are_gone))
+    }
+
+    /// Spills that only save a later copy make way for it.
+    fn evict_block(&self, header: &ArrayHeader) -> Result<bool> {
         let evict = || {
+            if header.lock().is_dirty() {
+                self.demote_spills()?;
+            }
             let mut state = header.lock_settled();
             state.evict(0, self)?.into_iter().for_each(|block| self.give_up(block, None));
             Ok(state.block().is_none())
@@ -62,23 +74,22 @@ impl DeviceState {
     /// Gives back the host memory that holds nothing.
     pub(crate) fn trim_host(&self) -> Result<()> {
         self.staging.trim(&self.order)?;
-        self.spills.tiers().try_for_each(|tier| tier.trim(&self.order))
+        self.spills.trim(&self.order)
     }
 
     /// Gives back all the host memory that can be: it releases the spills of resident arrays, and
     /// moves the other spills together.
     pub(crate) fn reclaim_host(&self) -> Result<()> {
-        if self.spills.host_usage().used > 0 {
+        if self.spills.host_usage().used + self.spills.disk_bytes() > 0 {
             // Packing holds each array's lock, so it passes over what is still being copied.
             for stream in [self.own_streams.up, self.own_streams.down] {
                 self.order.finish(self.order.stamp(stream))?;
             }
             self.table.iter().for_each(|header| header.lock().residency.drop_clean_spill(self));
             self.spills.pack(&self.order, |visit| {
-                self.table.iter().try_for_each(|header| match &mut header.lock().residency {
-                    Residency::Elsewhere(Backing::Spill(spill)) => visit(spill),
-                    _ => Ok(()),
-                })
+                let mut headers = self.table.iter();
+                headers
+                    .try_for_each(|it| it.lock().residency.spill_mut().map_or(Ok(()), &mut *visit))
             })?;
         }
         self.trim_host()
@@ -89,10 +100,12 @@ impl Backing {
     pub(super) fn release(self, memory: &DeviceState) {
         match self {
             Self::Original(data) => {
-                memory.traffic.host_data.now.fetch_sub((*data).as_ref().len(), Relaxed);
+                memory.traffic.host_data.now.fetch_sub(data.host_bytes(), Relaxed);
+                log::emit(move || drop(data));
             }
             Self::Spill(spill) => memory.spills.release(*spill),
-            Self::Recipe => {}
+            Self::Windows(windows) => windows.base.into_iter().for_each(|it| it.release(memory)),
+            Self::Array(_) | Self::Recipe => {}
         }
     }
 }

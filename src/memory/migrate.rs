@@ -10,15 +10,15 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::DeviceState;
+use super::gather::Target;
 use super::header::ArrayHeader;
-use super::host_buffer::upload_slice;
 use super::residency::{Backing, Contents, Residency};
 use super::state::ArrayState;
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::lineage::{Place, Price, Timed};
 use crate::log::{DeferredLogs, event};
-use crate::order::StreamId;
+use crate::order::StreamRef;
 use crate::space::{ArrayIndex, Block, Fenced, Space, SpanId};
 use crate::spill::Spill;
 use crate::sync::{MutexGuard, Rank, Ranked};
@@ -27,7 +27,7 @@ use crate::tuning::LARGEST_BATCHED_COPY;
 impl ArrayHeader {
     /// Gives a block to an array that has none, and fills it from the backing.
     ///
-    /// Copying the caller's data can take seconds, so the array is in transit meanwhile and its
+    /// Reading the caller's data or a file can take seconds, so the array is in transit meanwhile and its
     /// lock is released. `user` is the stream that needs the array. The caller's data is uploaded
     /// on that stream, where it delays no other's uploads, so the caller keeps a capture from
     /// beginning there.
@@ -35,7 +35,7 @@ impl ArrayHeader {
         &'a self,
         mut state: MutexGuard<'a, ArrayState>,
         mut fenced: Fenced,
-        user: Option<StreamId>,
+        user: Option<StreamRef>,
     ) -> Result<MutexGuard<'a, ArrayState>> {
         let memory = &*self.memory;
         let mut backing = match mem::replace(&mut state.residency, Residency::InTransit) {
@@ -74,33 +74,44 @@ fn upload(
     memory: &DeviceState,
     backing: &mut Backing,
     Fenced { block, fences }: &mut Fenced,
-    user: Option<StreamId>,
+    user: Option<StreamRef>,
 ) -> Result<()> {
     let order = &memory.order;
-    let stream =
-        user.filter(|_| matches!(backing, Backing::Original(_))).unwrap_or(memory.own_streams.up);
+    let up = StreamRef::own(memory.own_streams.up);
+    let link = user.filter(|_| matches!(backing, Backing::Original(_))).unwrap_or(up);
+    let is_quick = matches!(backing, Backing::Spill(spill) if spill.is_all_on_host());
+    let has_parts = matches!(backing, Backing::Windows(_) | Backing::Array(_));
+    let (stream, device) = (link.id, user.filter(|_| has_parts).unwrap_or(link));
     memory.traffic.loading.fetch_add(1, Relaxed);
-    let is_small = block.len <= LARGEST_BATCHED_COPY && matches!(backing, Backing::Spill(_));
+    let is_small = block.len <= LARGEST_BATCHED_COPY && is_quick;
     let ready = if is_small { Ok(()) } else { order.end_batch(stream) };
     let queued = ready.and_then(|()| order.wait_all(stream, fences)).and_then(|()| match backing {
-        Backing::Original(data) => {
-            upload_slice(memory, (**data).as_ref(), block.address, stream, || ())
-        }
         // SAFETY: the block is the array's size, the stream is behind its fences, and it is stamped
         // below.
-        Backing::Spill(spill) => unsafe {
+        Backing::Spill(spill) if is_quick => unsafe {
             memory.spills.copy(Direction::Up, spill, block.address, stream, order)
         },
-        Backing::Recipe => Err(Error::dropped()),
+        _ => {
+            order.wait_all(device.id, fences)?;
+            // SAFETY: the same holds for both streams, and the caller keeps a capture from its own.
+            let target = unsafe { Target::new(memory, block.address, [link, device]) };
+            backing.copy_to(block.len, target, memory)
+        }
     });
     memory.traffic.loading.fetch_sub(1, Relaxed);
     let stamp = if is_small { order.stamp(stream) } else { order.stamp_eagerly(stream) };
-    queued.inspect_err(|_| fences.add(stamp))?;
-    *fences = stamp.into();
-    if let Some(user) = user.filter(|&user| user != stream && !is_small) {
-        // An event here lets the arrays used so far be evicted without waiting for this one.
-        order.stamp_eagerly(user);
+    if queued.is_ok() {
+        fences.clear();
     }
+    fences.add(stamp);
+    if let Some(user) = user.filter(|user| user.id != stream && !is_small) {
+        // An event here lets the arrays used so far be evicted without waiting for this one.
+        let stamp = order.stamp_eagerly(user.id);
+        if has_parts {
+            fences.add(stamp);
+        }
+    }
+    queued?;
     event!(TRACE, "load", bytes = block.len);
     memory.traffic.loaded.fetch_add(block.len as u64, Relaxed);
     Ok(())
@@ -109,7 +120,8 @@ fn upload(
 impl ArrayState {
     /// Loads a spilled array before it is needed. That only queues a copy, so the lock is kept.
     pub(crate) fn prefetch(&mut self, mut fenced: Fenced, memory: &DeviceState) -> Result<()> {
-        let Residency::Elsewhere(backing @ Backing::Spill(_)) = &mut self.residency else {
+        let (true, Residency::Elsewhere(backing)) = (self.is_quick_to_load(), &mut self.residency)
+        else {
             memory.give_up(fenced, None);
             return Ok(());
         };
@@ -135,10 +147,14 @@ impl ArrayState {
             self.extras.iter_mut().for_each(|extras| extras.reloads += 1);
         }
         self.value.into_iter().for_each(|value| memory.lineage.set_place(value, Place::Device));
-        let overdrawn =
-            matches!(&backing, Backing::Spill(spill) if memory.spills.is_overdrawn(spill));
-        self.residency = Residency::Device(block, Contents::Clean(backing));
-        if overdrawn {
+        self.extras.iter_mut().for_each(|extras| extras.spent_on_parts = 0);
+        let contents = backing.without_windows(memory).map_or(Contents::Dirty, Contents::Clean);
+        self.residency = Residency::Device(block, contents);
+        // A spill on the disk is kept while there is room to demote others.
+        let is_in_the_way = self.residency.spill_mut().is_some_and(|spill| {
+            spill.first_on_host().is_some() || !memory.spills.has_room_on_disk()
+        });
+        if is_in_the_way && memory.spills.is_overdrawn() {
             self.residency.drop_backing(memory);
         }
         self.usage.writes = fences;
@@ -155,6 +171,7 @@ impl ArrayState {
     pub(crate) fn write_back(&mut self, overdraft: usize, memory: &DeviceState) -> Result<()> {
         if self.is_dirty() && self.borrows.is_empty() {
             let spill = self.copy_to_spill(overdraft, memory)?;
+            memory.spills.set_owner(spill.serial, self.index);
             if let Residency::Device(_, contents) = &mut self.residency {
                 *contents = Contents::Clean(Backing::Spill(spill));
             }
@@ -170,13 +187,14 @@ impl ArrayState {
     ) -> Result<Box<Spill>> {
         let &Block { address, len, .. } = self.block().ok_or(Error::Freed)?;
         let (order, down) = (&memory.order, memory.own_streams.down);
-        let mut spill = memory.spills.reserve(len, overdraft, order)?;
+        let mut spill = memory.spills.reserve(&self.ranges_to_spill(), overdraft, order)?;
+        let copied_len = spill.host_bytes();
         let saved = order.wait_all(down, &self.usage.writes).and_then(|()| {
-            let timing = memory.lineage.time_copy(len, down, order);
+            let timing = memory.lineage.time_copy(copied_len, down, order);
             // SAFETY: the stream is behind the writes to the block, which is stamped below.
             let copied =
                 unsafe { memory.spills.copy(Direction::Down, &mut spill, address, down, order) };
-            let timed = copied.is_ok().then_some(Timed::Copy(len));
+            let timed = copied.is_ok().then_some(Timed::Copy(copied_len));
             timing.into_iter().for_each(|it| memory.lineage.end_timing(it, timed, down, order));
             copied
         });
@@ -188,7 +206,7 @@ impl ArrayState {
             memory.spills.release(spill);
             return Err(error);
         }
-        memory.traffic.written_back.fetch_add(len as u64, Relaxed);
+        memory.traffic.written_back.fetch_add(copied_len as u64, Relaxed);
         Ok(Box::new(spill))
     }
 

@@ -5,8 +5,10 @@
 
 mod admission;
 mod borrows;
+mod demote;
 mod describe;
 mod detours;
+mod gather;
 mod guarded;
 mod header;
 mod host_buffer;
@@ -20,9 +22,13 @@ mod state;
 mod stats;
 mod usage;
 mod values;
+mod waiters;
+mod wakers;
+mod windows;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
@@ -31,6 +37,7 @@ pub(crate) use self::admission::Turn;
 pub(crate) use self::borrows::{BorrowRecord, Group, Holder, RecordIndex};
 pub(crate) use self::detours::Detour;
 use self::detours::Detours;
+pub(crate) use self::gather::{Target, Unread};
 use self::guarded::GuardedArrays;
 pub(crate) use self::header::{ArrayHeader, Disposal, HeaderRef, Source};
 pub(crate) use self::host_buffer::{HostBuffer, chunk_len, upload_slice};
@@ -38,9 +45,13 @@ use self::host_data::HostDataBytes;
 pub(crate) use self::pool::Pool;
 use self::reloads::Reloads;
 pub(crate) use self::request::{ArrayUse, BlockAllocator, Effort, Request, Uses, WaitState};
-pub(crate) use self::residency::{Backing, Contents, Residency};
+pub(crate) use self::residency::{Contents, Residency};
 pub(crate) use self::state::{Announcement, ArrayState, FastPathState};
 pub(crate) use self::values::StepHandle;
+pub(crate) use self::waiters::{Blocked, Limits as WaitLimits, Waiters, Wanted};
+pub(crate) use self::wakers::Awaited;
+use self::wakers::Wakers;
+pub(crate) use self::windows::{Intent, Window};
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::lineage::Lineage;
@@ -48,13 +59,13 @@ use crate::log::event;
 use crate::nursery::Nurseries;
 use crate::order::{Fences, Order, Stamp, StreamId};
 use crate::shim::AtomicU64;
-use crate::space::{ArrayIndex, Fenced, HostPool, Limits, Occupant, Pages, SpanId};
+use crate::space::{ALIGNMENT, ArrayIndex, Fenced, HostPool, Limits, Occupant, Pages, SpanId};
 use crate::spill::Spills;
 use crate::sync::{Mutex, MutexGuard, Rank, SilentGuard};
 use crate::table::Table;
 use crate::thread;
 use crate::trace::{AllocationLog, TimelineRecorder};
-use crate::tuning::RECENCY_STEP;
+use crate::tuning::{BAND_SHARE, LARGEST_BAND, RECENCY_STEP};
 
 /// A block that no live array needs.
 pub(crate) enum DeadBlock {
@@ -88,7 +99,14 @@ pub(crate) struct DeviceState {
     pub(crate) nurseries: Nurseries<DeadBlock, Arc<ArrayHeader>>,
     own_streams: OwnStreams,
     pub(crate) staging: HostPool,
-    pub(crate) spills: Spills,
+    pub(crate) spills: Box<Spills>,
+    pub(crate) waiters: Box<Waiters>,
+    wakers: Box<Mutex<Wakers>>,
+    pub(crate) largest_loaded_whole: usize,
+    /// For calls that come with no stream of this runtime.
+    pub(crate) allocator: OnceLock<Weak<dyn BlockAllocator>>,
+    /// The budget in whole pages, for choices that need not be exact.
+    pub(crate) budget: std::sync::atomic::AtomicUsize,
     pub(crate) admission: AdmissionQueue,
     pub(crate) guarded: GuardedArrays,
     pub(crate) traffic: Traffic,
@@ -120,6 +138,8 @@ pub(crate) struct Traffic {
     pub(crate) full_collections: AtomicU64,
     /// The uploads that are being queued now. Only a hint, so loom need not see it.
     pub(crate) loading: std::sync::atomic::AtomicUsize,
+    /// The threads that are writing spills to the disk. Also only a hint.
+    demoting: std::sync::atomic::AtomicUsize,
 }
 
 impl DeviceState {
@@ -127,12 +147,13 @@ impl DeviceState {
         driver: Driver,
         limits: Limits,
         nursery_limit: usize,
-        spill_limit: usize,
+        spills: Spills,
+        (patience, largest_loaded_whole): (Duration, usize),
         log: Option<AllocationLog>,
         timeline: bool,
     ) -> Result<Arc<Self>> {
         let order = Order::new(driver);
-        let open = || {
+        let open = || -> Result<_> {
             Ok(OwnStreams {
                 moves: order.open_owned()?,
                 up: order.open_owned()?,
@@ -151,7 +172,12 @@ impl DeviceState {
             nurseries,
             own_streams,
             staging: HostPool::new(usize::MAX),
-            spills: Spills::new(spill_limit),
+            spills: Box::new(spills),
+            waiters: Box::new(Waiters::new(patience)),
+            wakers: Box::new(Mutex::with_default(Rank::Wakers)),
+            largest_loaded_whole,
+            allocator: OnceLock::new(),
+            budget: limits.usable_budget().into(),
             admission,
             guarded: GuardedArrays::new(),
             traffic: Traffic::default(),
@@ -172,6 +198,23 @@ impl DeviceState {
     #[inline(always)]
     pub(crate) fn detours(&self) -> &Detours {
         &self.admission.detours
+    }
+
+    pub(crate) fn budget(&self) -> usize {
+        self.budget.load(Relaxed)
+    }
+
+    /// The most that one guard of a copy in bands takes.
+    pub(crate) fn band_len(&self) -> usize {
+        (self.budget() / BAND_SHARE).min(LARGEST_BAND).next_multiple_of(ALIGNMENT).max(ALIGNMENT)
+    }
+
+    /// Whether `len` more bytes fit with nothing evicted.
+    pub(crate) fn has_room_for(&self, len: usize) -> Result<bool> {
+        let mut pool = self.pool();
+        pool.free_deferred(self, None);
+        let free = pool.pages.space.free_bytes() + self.nurseries.totals().bytes;
+        Ok(free >= len || free + pool.pages.room(&self.order)? >= len)
     }
 
     /// Runs `visit` under the lock of the array that holds a block, if one does.
@@ -270,7 +313,7 @@ impl Drop for DeviceState {
         unsafe {
             self.pool().pages.release_all(&self.order);
             self.staging.release_all(&self.order);
-            self.spills.tiers().for_each(|tier| tier.release_all(&self.order));
+            self.spills.release_all(&self.order);
         }
     }
 }

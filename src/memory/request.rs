@@ -1,6 +1,6 @@
 //! How arrays ask for a block, without knowing the policy that finds one.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Fenced, Fit};
 use crate::thread::ThreadHold;
+use crate::tuning::DEFAULT_PATIENCE;
 
 pub(crate) trait BlockAllocator: Send + Sync {
     /// Finds a block that the stream's nursery did not have. It may run collections, so the caller
@@ -71,18 +72,21 @@ pub(crate) struct WaitState<'m> {
     memory: &'m DeviceState,
     pub(crate) turn: Option<Turn<'m>>,
     pub(crate) waiting_since: Option<Instant>,
+    /// The stream's own, in place of the runtime's.
+    pub(crate) patience: Option<Duration>,
 }
 
 impl<'m> WaitState<'m> {
     #[inline]
-    pub(crate) fn new(memory: &'m DeviceState) -> Self {
-        Self { memory, turn: None, waiting_since: None }
+    pub(crate) fn new(memory: &'m DeviceState, patience: Option<Duration>) -> Self {
+        Self { memory, turn: None, waiting_since: None, patience }
     }
 
     /// Waits for admission, unless this thread holds a guard or a turn. Those ahead of it in the
-    /// queue could be waiting for that.
+    /// queue could be waiting for that. A call with a short deadline does not wait either, since a
+    /// place in the queue cannot be given up.
     pub(crate) fn queue(&mut self) {
-        if !ThreadHold::any() {
+        if !ThreadHold::any() && self.patience.is_none_or(|own| own >= DEFAULT_PATIENCE) {
             self.turn = Some(self.memory.admission.enter(|| self.memory.is_busy()));
         }
     }

@@ -3,10 +3,12 @@
 //! These only change the state. `migrate` queues the copies that go with them.
 
 use std::mem;
+use std::ops::Range;
 
 use super::DeviceState;
-use crate::space::Block;
-use crate::spill::Spill;
+use super::windows::Windows;
+use crate::space::{ArrayIndex, Block};
+use crate::spill::{Spill, Stored};
 
 /// Where an array's contents are.
 pub(crate) enum Residency {
@@ -40,10 +42,50 @@ pub(crate) enum Contents {
 /// Where an array's contents can be had from, other than the device.
 pub(crate) enum Backing {
     /// The data that the array was made from.
-    Original(Box<dyn AsRef<[u8]> + Send>),
+    Original(Box<Stored>),
     Spill(Box<Spill>),
+    /// The array is on the device in part, or has been written in parts.
+    Windows(Box<Windows>),
+    /// For a window that has not been written: the array and the range that it is for.
+    Array(Box<(ArrayIndex, Range<usize>)>),
     /// The array is dropped, and the recipe of its value makes the contents again.
     Recipe,
+}
+
+impl Backing {
+    /// Whether it is the caller's data, which nothing has changed.
+    pub(super) fn is_original(&self) -> bool {
+        match self {
+            Self::Windows(windows) => windows.is_original(),
+            other => matches!(other, Self::Original(_)),
+        }
+    }
+
+    /// The host memory that it takes, without that of any windows.
+    pub(super) fn host_bytes(&self) -> usize {
+        match self {
+            Self::Original(data) => data.host_bytes(),
+            Self::Spill(spill) => spill.host_bytes(),
+            Self::Windows(windows) => windows.base.as_ref().map_or(0, Self::host_bytes),
+            Self::Array(_) | Self::Recipe => 0,
+        }
+    }
+
+    fn spill_mut(&mut self) -> Option<&mut Spill> {
+        match self {
+            Self::Spill(spill) => Some(spill),
+            Self::Windows(windows) => windows.base.as_mut()?.spill_mut(),
+            _ => None,
+        }
+    }
+
+    /// Forgets any windows. `None` if they had some of the contents.
+    pub(super) fn without_windows(self, memory: &DeviceState) -> Option<Self> {
+        match self {
+            Self::Windows(windows) => windows.into_base(memory),
+            other => Some(other),
+        }
+    }
 }
 
 impl Contents {
@@ -72,6 +114,16 @@ impl Residency {
             Self::Elsewhere(backing)
             | Self::Device(_, Clean(backing) | Unloaded(backing) | Unwanted(backing)) => {
                 Some(backing)
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn spill_mut(&mut self) -> Option<&mut Spill> {
+        match self {
+            Self::Elsewhere(backing)
+            | Self::Device(_, Contents::Clean(backing) | Contents::Unloaded(backing)) => {
+                backing.spill_mut()
             }
             _ => None,
         }
@@ -142,13 +194,15 @@ impl Residency {
 
     /// Carries out `unsafe_free` or, without `keep_original`, `discard`. The block stays for now.
     pub(super) fn free(&mut self, keep_original: bool, memory: &DeviceState) {
-        if !(keep_original && matches!(self.backing(), Some(Backing::Original(_)))) {
+        if !(keep_original && self.backing().is_some_and(Backing::is_original)) {
             self.forget(Contents::Freed, Self::Freed, memory);
         } else if let Self::Device(_, contents) = self {
             *contents = match mem::replace(contents, Contents::Blank) {
                 Contents::Clean(original) => Contents::Unwanted(original),
                 other => other,
             };
+        } else if let Self::Elsewhere(backing) = mem::replace(self, Self::Freed) {
+            *self = backing.without_windows(memory).map_or(Self::Freed, Self::Elsewhere);
         }
     }
 }

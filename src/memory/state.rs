@@ -2,7 +2,8 @@
 //! queued on it.
 //!
 //! This one state arbitrates between guards, moves, evictions and frees. A block moves or leaves
-//! only under the lock and with no borrow; a borrow begins only under the lock and with a block.
+//! only under the lock and with no borrow; a borrow begins only under the lock and with a block,
+//! unless it only locks a range.
 
 use std::mem;
 use std::sync::{Arc, Weak};
@@ -15,6 +16,7 @@ use crate::lineage::ValueId;
 use crate::order::StreamId;
 use crate::space::{ArrayIndex, Block, Fenced};
 use crate::sync::Mutex;
+use crate::tuning::COPY_OVERHEAD;
 
 /// The fields that allocating and dropping touch come first, to share few cache lines.
 #[repr(C)]
@@ -28,6 +30,8 @@ pub(crate) struct ArrayState {
     pub(crate) capacity: usize,
     /// Its contents in the lineage, if a recipe made or read them.
     pub(crate) value: Option<ValueId>,
+    /// Its header's.
+    pub(super) index: ArrayIndex,
     pub(crate) residency: Residency,
     pub(crate) usage: Usage,
     /// Tells the array from earlier and later ones that have this header.
@@ -55,6 +59,11 @@ pub(crate) struct Extras {
     pub(super) recomputations_using: usize,
     /// The value that its latest write took from it, and [`Usage::stamps`] at that moment.
     pub(super) replaced: Option<(ValueId, u32)>,
+    pub(super) is_window: bool,
+    /// The ranges of a window that later ones have taken over.
+    pub(super) superseded: rangemap::RangeSet<usize>,
+    /// What using it in parts has cost since it was last resident, as bytes over the link.
+    pub(crate) spent_on_parts: usize,
 }
 
 /// What the program has said about an array's coming uses.
@@ -81,13 +90,19 @@ impl FastPathState {
 }
 
 impl ArrayState {
-    pub(super) fn new(generation: u64, home: StreamId, listed_as_guarded: bool) -> Self {
+    pub(super) fn new(
+        index: ArrayIndex,
+        generation: u64,
+        home: StreamId,
+        listed_as_guarded: bool,
+    ) -> Self {
         Self {
             home,
             fast_path: FastPathState::UNCHECKED,
             listed_as_guarded,
             capacity: 0,
             value: None,
+            index,
             residency: Residency::Blank,
             usage: Usage::default(),
             generation,
@@ -103,20 +118,44 @@ impl ArrayState {
 
     /// The bytes that loading it would bring back from a spill.
     pub(crate) fn spilled_bytes(&self) -> usize {
-        if matches!(self.residency, Residency::Elsewhere(Backing::Spill(_))) {
-            self.capacity
-        } else {
-            0
+        match &self.residency {
+            Residency::Elsewhere(Backing::Spill(_) | Backing::Windows(_)) => self.capacity,
+            _ => 0,
         }
+    }
+
+    /// Whether it is off the device, and loading it only takes queueing copies.
+    pub(crate) fn is_quick_to_load(&self) -> bool {
+        matches!(&self.residency, Residency::Elsewhere(Backing::Spill(it)) if it.is_all_on_host())
+    }
+
+    /// Whether it is off the device, and can be read there.
+    pub(crate) fn is_stored(&self, memory: &DeviceState) -> bool {
+        matches!(self.residency, Residency::Elsewhere(_)) && !self.is_dropped()
+            || self.is_usable_in_parts(memory)
+    }
+
+    /// Whether it is off the device, and large enough to be used there in parts.
+    pub(crate) fn is_usable_in_parts(&self, memory: &DeviceState) -> bool {
+        matches!(self.residency, Residency::Elsewhere(_) | Residency::Blank)
+            && self.capacity > memory.largest_loaded_whole
+            && !self.is_dropped()
+            && !self.is_retained()
+    }
+
+    /// Counts a use of `len` bytes while it is off the device. Returns whether such uses have now
+    /// cost as much as loading it whole, and then starts again.
+    pub(crate) fn spend_on_part(&mut self, len: usize) -> bool {
+        let (capacity, extras) = (self.capacity, self.extras.get_or_insert_default());
+        let is_due = extras.spent_on_parts >= capacity;
+        extras.spent_on_parts =
+            if is_due { 0 } else { extras.spent_on_parts + len + COPY_OVERHEAD };
+        is_due
     }
 
     /// The host memory that its backing takes.
     pub(crate) fn host_bytes(&self) -> usize {
-        match self.residency.backing() {
-            Some(Backing::Original(data)) => (**data).as_ref().len(),
-            Some(Backing::Spill(_)) => self.capacity,
-            Some(Backing::Recipe) | None => 0,
-        }
+        self.residency.backing().map_or(0, Backing::host_bytes)
     }
 
     /// Whether the array has no borrow, and is [ready](FastPathState) for the stream.
@@ -185,7 +224,7 @@ impl ArrayState {
     pub(crate) fn free(&mut self, keep_original: bool, owner: ArrayIndex, memory: &DeviceState) {
         // A recomputation on the host leaves data that the program never gave.
         let keep_original = keep_original
-            && matches!(self.residency.backing(), Some(Backing::Original(_)))
+            && self.residency.backing().is_some_and(Backing::is_original)
             && self.extras.as_ref().is_none_or(|it| it.recomputations == 0 && !it.is_retained);
         if !keep_original && self.retain_if_needed(owner, memory) {
             return;

@@ -37,6 +37,7 @@ impl DeviceState {
             prefetched_bytes: self.traffic.prefetched.load(Relaxed) as usize,
             written_back_bytes: self.traffic.written_back.load(Relaxed) as usize,
             recomputed_bytes: self.traffic.recomputed.load(Relaxed) as usize,
+            disk_bytes: self.spills.disk_bytes(),
             thrashing: working_set.is_some(),
             working_set_bytes: working_set
                 .map_or(0, |bytes| bytes.next_multiple_of(pages.limits.page) + pages.charges.now()),

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::lineage::{Place, Price, Release, Releaser, ValueId};
 use crate::log::event;
 use crate::space::{ArrayIndex, Fenced};
+use crate::spill::Stored;
 
 impl ArrayState {
     /// Whether only its recipe can bring its contents back.
@@ -72,8 +73,7 @@ impl ArrayState {
     /// The program cannot drop a retained array to make room, so its spill must not be in the way.
     pub(super) fn exempt_if_retained(&mut self, memory: &DeviceState) {
         if self.is_retained()
-            && let Residency::Elsewhere(Backing::Spill(spill))
-            | Residency::Device(_, Contents::Clean(Backing::Spill(spill))) = &mut self.residency
+            && let Some(spill) = self.residency.spill_mut()
         {
             memory.spills.exempt(spill);
         }
@@ -158,8 +158,6 @@ impl DeviceState {
 
     /// Takes the retained arrays off the device, and returns their bytes.
     pub(crate) fn evict_retained(&self) -> Result<usize> {
-        // A thread that was exiting may have left releases undone.
-        self.release();
         let mut evicted = 0;
         for header in self.table.iter().take_while(|_| self.lineage.has_dropped()) {
             let mut state = header.lock();
@@ -224,7 +222,7 @@ impl StepHandle {
         let mut state = self.lock();
         state.residency.forget(Contents::Blank, Residency::Blank, memory);
         state.take_block().into_iter().for_each(|block| memory.give_up(block, None));
-        state.residency = Residency::Elsewhere(memory.adopt_host_data(Box::new(data)));
+        state.residency = Residency::Elsewhere(memory.adopt_host_data(Stored::Memory(data.into())));
         Ok(())
     }
 
@@ -258,6 +256,9 @@ impl StepHandle {
                 (state.usage, state.home) = (mem::take(&mut usage), home);
                 state.extras.get_or_insert_default().recomputations += 1;
                 state.note_return(memory);
+                if let Some(spill) = state.residency.spill_mut() {
+                    memory.spills.set_owner(spill.serial, index);
+                }
                 memory.lineage.set_place(value, place);
                 header.touch();
             }

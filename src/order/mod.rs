@@ -9,11 +9,13 @@
 
 mod batch;
 mod clock;
+mod peer;
 mod per_stream;
 mod stamp;
 mod stream_ref;
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
 
 use self::clock::{Clock, Recorded};
 pub(crate) use self::clock::{FOREIGN_CAPTURE, KeepAlive, Recording, StreamSource, drop_owner};
@@ -29,11 +31,14 @@ pub(crate) struct Order {
     pub(crate) driver: Driver,
     clocks: PerStream<Clock>,
     closed: Mutex<VecDeque<StreamId>>,
+    /// The stream that waits for other runtimes' copies of this one's memory.
+    for_peers: OnceLock<StreamId>,
 }
 
 impl Order {
     pub(crate) fn new(driver: Driver) -> Self {
-        Self { driver, clocks: PerStream::new(), closed: Mutex::with_default(Rank::ClosedStreams) }
+        let (closed, for_peers) = (Mutex::with_default(Rank::ClosedStreams), OnceLock::new());
+        Self { driver, clocks: PerStream::new(), closed, for_peers }
     }
 
     /// Makes a stream, and gives it an id.

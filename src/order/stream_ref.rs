@@ -15,6 +15,15 @@ pub(crate) struct StreamRef {
 }
 
 impl StreamRef {
+    /// For a range lock, which orders no work. The first stream is the runtime's own, and takes no
+    /// guards.
+    pub(crate) const NONE: Self = Self::own(StreamId(0));
+
+    /// One of the streams that the runtime keeps for itself.
+    pub(crate) const fn own(id: StreamId) -> Self {
+        Self { id, life: 0, adopted: None }
+    }
+
     /// Covers the work queued so far.
     #[inline]
     pub(crate) fn stamp(self, order: &Order) -> Stamp {

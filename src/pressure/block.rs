@@ -66,7 +66,9 @@ impl Demand for BlockDemand<'_, '_, '_> {
             Remedy::PacedCollection => Ok(ladder.reuse(request)),
             Remedy::OtherNurseries => ladder.reuse_or_grow(request),
             Remedy::SpareMemory => ladder.grow_or_take_busy(request, busy_bytes),
-            _ if remedy >= Remedy::CompactOrEvict => ladder.compact_or_evict(request, attempt),
+            _ if remedy >= Remedy::CompactOrEvict => {
+                ladder.with_disk(attempt, |attempt| ladder.compact_or_evict(request, attempt))
+            }
             _ if attempt.collection_helped => ladder.reuse_or_grow(request),
             _ => Ok(None),
         }
@@ -82,8 +84,9 @@ impl Demand for BlockDemand<'_, '_, '_> {
             return false;
         }
         let wait = &mut *request.wait;
+        let patience = wait.patience.unwrap_or(ladder.settings.patience);
         wait.waiting_since = wait.waiting_since.map(|since| since + attempt.waited_for_uploads);
-        if wait.waiting_since.is_some_and(|since| since.elapsed() >= ladder.settings.patience) {
+        if wait.waiting_since.is_some_and(|since| since.elapsed() >= patience) {
             return false;
         }
         if for_guards {
@@ -93,9 +96,7 @@ impl Demand for BlockDemand<'_, '_, '_> {
         // Time spent in the admission queue does not count. The turn is given up after half the
         // patience, in case a guard's holder is itself waiting for a thread in the queue.
         let waited = wait.waiting_since.get_or_insert_with(Instant::now).elapsed();
-        if let Some(turn) =
-            wait.turn.as_ref().filter(|_| for_guards && waited < ladder.settings.patience / 2)
-        {
+        if let Some(turn) = wait.turn.as_ref().filter(|_| for_guards && waited < patience / 2) {
             turn.renew();
         }
         ladder.collectors.answer(ladder.memory.driver());

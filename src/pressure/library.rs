@@ -87,6 +87,7 @@ impl Demand for LibraryDemand<'_> {
         self.next_eviction = wanted.saturating_mul(2);
         // The failed call may have cached more resources.
         ladder.resources.drop_all_unused();
+        memory.driver().in_cleanup(memory.demote_spills());
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
         pool.drain_all(memory);

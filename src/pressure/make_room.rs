@@ -10,12 +10,54 @@ use super::collect::Extent;
 use super::evict::Search;
 use super::ladder::Attempt;
 use super::reuse::take_span;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Effort, Pool, Request};
 use crate::space::Fenced;
 use crate::tuning::{CHEAP_ROUNDS, LARGE_REQUEST_SHARE, SPANS_PER_REQUEST};
 
 impl Ladder {
+    /// Runs `evict`, which takes locks and gives `None` if it fell short, after demoting spills to
+    /// make room on the host. It runs again for as long as more can be demoted.
+    pub(super) fn with_disk<R>(
+        &self,
+        attempt: &mut Attempt,
+        mut evict: impl FnMut(&mut Attempt) -> Result<Option<R>>,
+    ) -> Result<Option<R>> {
+        let mut demoted = self.memory.demote_spills();
+        loop {
+            // Arrays that need no spill can go even if the disk has failed.
+            if let Some(done) = evict(attempt)? {
+                return Ok(Some(done));
+            }
+            demoted = demoted.and_then(|_| self.memory.demote_spills());
+            match demoted {
+                Ok(true) => {}
+                Ok(false) => return Ok(None),
+                Err(error @ Error::Io { .. }) => {
+                    attempt.report.eviction_stopped = Some(error.to_string());
+                    return Ok(None);
+                }
+                Err(Error::Capture(_)) => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// With a disk, evicts down to `used` bytes. Callers that hold the pool's lock throughout could
+    /// only fill the host. Returns the bytes evicted.
+    pub(super) fn evict_through_disk(&self, used: usize, attempt: &mut Attempt) -> Result<usize> {
+        let (memory, mut evicted) = (&*self.memory, 0);
+        if memory.spills.has_disk() {
+            self.with_disk(attempt, |attempt| {
+                let mut pool = memory.pool();
+                pool.drain_all(memory);
+                evicted += self.evict_down_to(&mut pool, used, attempt)?;
+                Ok(None::<()>)
+            })?;
+        }
+        Ok(evicted)
+    }
+
     /// Makes room and takes it under one lock, with the nurseries bypassed, so that no other thread
     /// can take it first. If it fails, the attempt's report says what is in the way.
     pub(super) fn compact_or_evict(

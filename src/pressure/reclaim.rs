@@ -52,6 +52,9 @@ impl Ladder {
         self.resources.drop_all_unused();
         order.stop_closed();
         let mut evicted_bytes = memory.evict_retained()?;
+        if evict_all {
+            evicted_bytes += self.evict_through_disk(0, &mut attempt)?;
+        }
         let mut pool = memory.pool();
         let before = pool.pages.reserved();
         let bypass = memory.nurseries.bypass();
@@ -100,6 +103,10 @@ impl Ladder {
         if attempt.report.requested > 0 {
             self.collect(Extent::Complete, &mut attempt);
             self.resources.drop_all_unused();
+            if self.settings.evict {
+                let allowed = limits.usable_budget().saturating_sub(self.resources.charges.now());
+                self.evict_through_disk(allowed, &mut attempt)?;
+            }
         }
         let mut pool = memory.pool();
         let _bypass = memory.nurseries.bypass();
@@ -121,6 +128,7 @@ impl Ladder {
             memory.detours().set(Detour::Learning, false);
         }
         pool.pages.limits = limits;
+        memory.budget.store(limits.usable_budget(), std::sync::atomic::Ordering::Relaxed);
         memory.lineage.set_budget(limits.budget);
         memory.reloads.lock().restart();
         Ok(())

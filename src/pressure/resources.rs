@@ -104,6 +104,10 @@ impl Demand for ChargeDemand<'_> {
         if remedy > Remedy::DeadResources {
             ladder.resources.finish_dead();
         }
+        if remedy >= Remedy::CompactOrEvict && ladder.settings.evict {
+            let left = memory.budget().saturating_sub(ladder.resources.charges.now() + self.bytes);
+            ladder.evict_through_disk(left, attempt)?;
+        }
         let mut pool = memory.pool();
         let Some(allowed) = pool.pages.allowed_under(pool.pages.limits.budget, self.bytes) else {
             return Ok(None);

@@ -18,8 +18,12 @@ use crate::memory::DeviceState;
 use crate::pressure::{Eviction, IdleTrim, Ladder, ResourceOwner, Settings};
 use crate::size::Bytes;
 use crate::space::Limits;
+use crate::spill::{Disk, Spills};
 use crate::trace::AllocationLog;
-use crate::tuning::{DEFAULT_PATIENCE, LARGEST_DEFAULT_PAGE, PAGES_PER_BUDGET};
+use crate::tuning::{
+    DEFAULT_PATIENCE, DISK_SLACK_SHARE, LARGEST_BAND, LARGEST_DEFAULT_PAGE, LARGEST_LOADED_WHOLE,
+    PAGES_PER_BUDGET,
+};
 
 const LARGEST_PAGE: usize = 1 << 30;
 
@@ -90,8 +94,10 @@ pub struct Builder {
     headroom: Option<usize>,
     nursery_limit: Option<usize>,
     spill_limit: Option<usize>,
+    disk: Option<(PathBuf, usize)>,
     page_size: Option<usize>,
     patience: Option<Duration>,
+    largest_loaded_whole: Option<usize>,
     idle_trim: Option<Duration>,
     log_file: Option<PathBuf>,
     log_uses: bool,
@@ -163,6 +169,14 @@ impl Builder {
         Self { spill_limit: Some(bytes), ..self }
     }
 
+    /// Lets the oldest spills go on to a disk once the [spill limit](Self::spill_limit) is reached, up
+    /// to `limit` bytes. They go in one file in `folder` that has no name, so it never outlives the
+    /// process. A spill passes through the host's memory, and so can exceed that limit for a while,
+    /// by one array and up to 64 MiB.
+    pub fn disk(self, folder: impl Into<PathBuf>, limit: usize) -> Self {
+        Self { disk: Some((folder.into(), limit)), ..self }
+    }
+
     /// The size of the pages that are mapped: a power of two up to 1 GiB, raised to the device's
     /// smallest (2 MiB on CUDA). The default is about 1/512 of the budget, up to 32 MiB. Small
     /// pages waste less around pinned arrays, and take longer to map.
@@ -177,9 +191,16 @@ impl Builder {
     }
 
     /// How long an allocation waits for other threads to end guards or collect their heaps before
-    /// it fails. The default is two seconds.
+    /// it fails, and how long a copy waits for their conflicting guards. The default is two seconds.
+    /// A stream can have [its own](crate::Stream::with_patience).
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience: Some(patience), ..self }
+    }
+
+    /// For this crate's model tests: one follows whole arrays, and the other small windows.
+    #[doc(hidden)]
+    pub fn largest_loaded_whole(self, bytes: usize) -> Self {
+        Self { largest_loaded_whole: Some(bytes), ..self }
     }
 
     /// Starts a thread that purges the nursery, and gives back unused host memory, after each such
@@ -238,6 +259,10 @@ impl Builder {
             DeviceInfo { addressable: true, .. } => os::memory_limit() / 4,
             _ => os::memory_limit() / 2,
         });
+        let disk = settings.disk.as_ref().map(|(folder, limit)| Disk::create(folder, *limit));
+        let slack = (limits.budget / DISK_SLACK_SHARE).min(LARGEST_BAND);
+        let spills = Spills::new(spill_limit, disk.transpose()?, slack);
+        let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let nursery_limit = settings.nursery_limit.unwrap_or(usize::MAX);
         let log = settings.log_file.as_deref();
         let log = log.map(|path| AllocationLog::create(path, settings.log_uses)).transpose()?;
@@ -245,14 +270,14 @@ impl Builder {
             Driver::new(device),
             limits,
             nursery_limit,
-            spill_limit,
+            spills,
+            (patience, settings.largest_loaded_whole.unwrap_or(LARGEST_LOADED_WHOLE)),
             log,
             settings.timeline,
         )?;
         let foreign_at_start = memory.foreign_bytes();
         let idle_trim =
             settings.idle_trim.map(|period| IdleTrim::start(&memory, period)).transpose()?;
-        let patience = settings.patience.unwrap_or(DEFAULT_PATIENCE);
         let pressure = Settings {
             evict: !settings.no_eviction,
             eviction: settings.eviction,
@@ -261,6 +286,7 @@ impl Builder {
         };
         let ladder = Arc::new(Ladder::new(memory, pressure, idle_trim));
         ladder.register();
+        ladder.memory.allocator.get_or_init(|| Arc::<Ladder>::downgrade(&ladder));
         Ok(Runtime {
             resource_owner: Arc::new(ResourceOwner(Arc::clone(&ladder))),
             ladder,

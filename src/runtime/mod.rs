@@ -4,6 +4,7 @@ mod builder;
 mod compute;
 mod embedding;
 mod environment;
+mod host_arrays;
 mod streams;
 
 use std::fmt;
@@ -77,17 +78,11 @@ impl Runtime {
         device.map(CudaDevice::context).ok_or(NOT_CUDA)
     }
 
-    /// An array of host data, uploaded at its first use: Accelerate's `use`.
-    #[track_caller]
-    pub fn array<T: Pod + Send>(&self, data: Vec<T>) -> Result<Array<T>> {
-        self.memory().driver().check()?;
-        self.ladder.safepoint(size_of_val(&data[..]));
-        self.memory().sample();
-        Array::on_host(self.memory(), data)
-    }
-
     /// A resident array of `len` elements with unspecified contents. It can be used on any stream,
     /// and soonest on `stream`.
+    ///
+    /// One that is larger than the budget starts off the device, and is used through views. That needs
+    /// eviction, and a spill limit or a disk that could hold it.
     #[inline]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Array<T>> {

@@ -1,85 +1,38 @@
 //! Spills in the host's memory.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::{ForEachSpill, SpillTier};
+use super::pieces::{Piece, Place, Spill};
 use crate::backend::{Address, Direction, Transfer, os, team};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::order::{Order, Poller, StreamId};
-use crate::space::{Block, Fenced, HostPool, HostUsage};
+use crate::space::{Block, Fenced, HostPool};
 use crate::tuning::LARGEST_BATCHED_COPY;
 
 pub(super) struct HostTier {
-    pool: HostPool,
-    limit: std::sync::atomic::AtomicUsize,
-    /// The bytes of the pieces that are in use or being reserved.
-    used: std::sync::atomic::AtomicUsize,
+    pub(super) pool: HostPool,
+}
+
+/// Reads part of a piece.
+///
+/// # Safety
+///
+/// The bytes lie in a piece whose fences have passed, and nothing writes or releases it meanwhile.
+pub(crate) unsafe fn read_piece(address: Address, to: &mut [u8], order: &Order) -> Result<()> {
+    order.driver.call(|device| device.host_access(address, to.len(), false))?;
+    // SAFETY: the caller vouches for the range.
+    team::copy(to, unsafe { std::slice::from_raw_parts(os::pointer(address), to.len()) });
+    Ok(())
 }
 
 impl HostTier {
     pub(super) fn new(limit: usize) -> Self {
-        Self { pool: HostPool::new(limit), limit: limit.min(usize::MAX / 2).into(), used: 0.into() }
+        Self { pool: HostPool::new(limit) }
     }
 
-    /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few, or
-    /// if the device has not finished with them or the piece, since an array's lock is held.
-    fn copy_out(&self, piece: &Fenced, order: &Order) -> Result<Option<Vec<Fenced>>> {
-        let Some(targets) = self.pool.take_free_pieces(piece.block.len) else { return Ok(None) };
-        let mut poller = Poller::new(order, None);
-        let idle = targets.iter().chain([piece]).all(|fenced| poller.is_clear(&fenced.fences));
-        let mut offset = 0;
-        let copy = |Fenced { block, .. }: &Fenced| {
-            order.driver.call(|device| device.host_access(block.address, block.len, true))?;
-            offset += block.len;
-            if !order.driver.info().backed {
-                return Ok(());
-            }
-            // SAFETY: the target is this function's alone, the part lies in the piece, and the
-            // copies to and from both have finished.
-            unsafe {
-                let to = std::slice::from_raw_parts_mut(os::pointer(block.address), block.len);
-                self.read(&piece.block, offset - block.len, to, order)
-            }
-        };
-        let copied = if idle { targets.iter().try_for_each(copy) } else { Ok(()) };
-        if idle && copied.is_ok() {
-            return Ok(Some(targets));
-        }
-        targets.into_iter().for_each(|target| self.pool.give(target));
-        copied.map(|()| None)
-    }
-}
-
-impl SpillTier for HostTier {
-    fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>> {
-        let add = |used: usize| {
-            Some(used + len)
-                .filter(|&sum| sum <= self.limit.load(Relaxed).saturating_add(overdraft))
-        };
-        if self.used.fetch_update(Relaxed, Relaxed, add).is_err() {
-            return Err(Error::OutOfHostMemory {
-                requested: len,
-                cause: "the spill limit is reached",
-            });
-        }
-        self.pool.take_pieces(len, order).inspect_err(|_| _ = self.used.fetch_sub(len, Relaxed))
-    }
-
-    fn extend_limit(&self, bytes: isize) {
-        self.limit.fetch_add(bytes as usize, Relaxed);
-    }
-
-    fn is_overdrawn(&self) -> bool {
-        self.used.load(Relaxed) > self.limit.load(Relaxed)
-    }
-
-    fn release(&self, piece: Fenced) {
-        let len = piece.block.len;
-        self.pool.give(piece);
-        self.used.fetch_sub(len, Relaxed);
-    }
-
-    unsafe fn copy(
+    /// # Safety
+    ///
+    /// The device's range is mapped, `stream` is the runtime's own for that direction and is behind
+    /// all work on the range and on the piece, and the caller stamps both afterwards.
+    pub(super) unsafe fn copy(
         &self,
         direction: Direction,
         piece: &Block,
@@ -100,36 +53,27 @@ impl SpillTier for HostTier {
         order.driver.call(|device| unsafe { device.copy(copy, order.raw_stream(stream)) })
     }
 
-    unsafe fn read(
+    pub(super) fn pack(
         &self,
-        piece: &Block,
-        offset: usize,
-        to: &mut [u8],
         order: &Order,
+        for_each_spill: impl FnOnce(&mut dyn FnMut(&mut Spill) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        let address = piece.address + offset;
-        order.driver.call(|device| device.host_access(address, to.len(), false))?;
-        // SAFETY: the range lies in the piece, which has been written and which nothing is writing.
-        let from = unsafe { std::slice::from_raw_parts(os::pointer(address), to.len()) };
-        team::copy(to, from);
-        Ok(())
-    }
-
-    fn host_usage(&self) -> HostUsage {
-        HostUsage { used: self.used.load(Relaxed), ..self.pool.usage() }
-    }
-
-    fn pack(&self, order: &Order, for_each_spill: &mut ForEachSpill) -> Result<()> {
         let mut evacuation = self.pool.begin_evacuation(order);
         if evacuation.is_empty() {
             return Ok(());
         }
-        let packed = for_each_spill(&mut |pieces| {
+        let packed = for_each_spill(&mut |Spill { pieces, .. }| {
             for position in (0..pieces.len()).rev() {
-                if evacuation.contains(pieces[position].block.address)
-                    && let Some(targets) = self.copy_out(&pieces[position], order)?
+                if let Piece { offset, place: Place::Host(old) } = &pieces[position]
+                    && evacuation.contains(old.block.address)
+                    && let Some(targets) = self.copy_out(old, order)?
                 {
-                    evacuation.held.extend(pieces.splice(position..=position, targets));
+                    let new = Piece::in_a_row(*offset, targets);
+                    for Piece { place, .. } in pieces.splice(position..=position, new) {
+                        if let Place::Host(old) = place {
+                            evacuation.held.push(old);
+                        }
+                    }
                 }
             }
             Ok(())
@@ -138,18 +82,38 @@ impl SpillTier for HostTier {
         packed
     }
 
-    fn trim(&self, order: &Order) -> Result<()> {
-        self.pool.trim(order)
-    }
-
-    unsafe fn release_all(&self, order: &Order) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.pool.release_all(order) }
+    /// Copies a piece to free blocks elsewhere, and returns those. `None` if there are too few, or
+    /// if the device has not finished with them or the piece, since an array's lock is held.
+    fn copy_out(&self, piece: &Fenced, order: &Order) -> Result<Option<Vec<Fenced>>> {
+        let Some(targets) = self.pool.take_free_pieces(piece.block.len) else { return Ok(None) };
+        let mut poller = Poller::new(order, None);
+        let idle = targets.iter().chain([piece]).all(|fenced| poller.is_clear(&fenced.fences));
+        let mut offset = 0;
+        let copy = |Fenced { block, .. }: &Fenced| {
+            order.driver.call(|device| device.host_access(block.address, block.len, true))?;
+            offset += block.len;
+            if !order.driver.info().backed {
+                return Ok(());
+            }
+            // SAFETY: the target is this function's alone, the part lies in the piece, and the
+            // copies to and from both have finished.
+            unsafe {
+                let to = std::slice::from_raw_parts_mut(os::pointer(block.address), block.len);
+                read_piece(piece.block.address + offset - block.len, to, order)
+            }
+        };
+        let copied = if idle { targets.iter().try_for_each(copy) } else { Ok(()) };
+        if idle && copied.is_ok() {
+            return Ok(Some(targets));
+        }
+        targets.into_iter().for_each(|target| self.pool.give(target));
+        copied.map(|()| None)
     }
 }
 
 #[cfg(all(test, not(gpugc_loom)))]
 mod tests {
+    use super::super::{Found, Spills};
     use super::*;
     use crate::backend::Driver;
     use crate::sim::{Call, Simulator};
@@ -158,22 +122,26 @@ mod tests {
     fn packing_leaves_a_busy_piece_alone_rather_than_wait() -> Result<()> {
         let simulator = Simulator::new(1);
         let order = &Order::new(Driver::new(Box::new(simulator.open(0)?)));
-        let (tier, stream) = (HostTier::new(usize::MAX), order.open_owned()?);
+        let (spills, stream) = (Spills::new(usize::MAX, None, 0), order.open_owned()?);
         // The first slab ends up a quarter full, and the second half full.
-        let reserve = |quarters: usize| tier.reserve(quarters << 18, 0, order);
+        let reserve =
+            |quarters: usize| spills.reserve(std::slice::from_ref(&(0..quarters << 18)), 0, order);
         let (mut sparse, gap, _dense) = (reserve(1)?, reserve(3)?, reserve(2)?);
-        gap.into_iter().for_each(|piece| tier.release(piece));
-        let (address, len) = (sparse[0].block.address, sparse[0].block.len);
-        let on_device = order.driver.call(|device| device.allocate(len))?.unwrap();
+        spills.release(gap);
+        let address = |spill: &mut Spill| match spill.find(0..1) {
+            (_, Found::Host(address, _)) => address,
+            _ => panic!("it is on the host"),
+        };
+        let before = address(&mut sparse);
+        let on_device = order.driver.call(|device| device.allocate(1 << 18))?.unwrap();
         simulator.pause(true);
-        // SAFETY: both ranges are new and as long as each other, and the piece is stamped below.
-        unsafe { tier.copy(Direction::Down, &sparse[0].block, on_device, stream, order) }?;
-        sparse[0].fences = order.stamp(stream).into();
-        tier.pack(order, &mut |visit| visit(&mut sparse))?;
-        assert_eq!((sparse[0].block.address, simulator.calls(Call::Synchronize)), (address, 0));
-        order.finish_all(&sparse[0].fences)?;
-        tier.pack(order, &mut |visit| visit(&mut sparse))?;
-        assert_ne!(sparse[0].block.address, address);
+        // SAFETY: the block is new and as long as the spill, and nothing else uses it.
+        unsafe { spills.copy(Direction::Down, &mut sparse, on_device, stream, order) }?;
+        spills.pack(order, |visit| visit(&mut sparse))?;
+        assert_eq!((address(&mut sparse), simulator.calls(Call::Synchronize)), (before, 0));
+        order.finish(order.stamp(stream))?;
+        spills.pack(order, |visit| visit(&mut sparse))?;
+        assert_ne!(address(&mut sparse), before);
         Ok(())
     }
 }

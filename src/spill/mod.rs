@@ -1,194 +1,212 @@
 //! Storage for the contents of evicted arrays.
 //!
-//! A *tier* is one kind of storage. A spill goes to the first tier that has room for all of it, and
-//! may lie there in several pieces. Each piece carries the fences of the copies that touch it.
+//! A spill is a list of *pieces*, each in one *tier*: the host's memory, or a disk. Eviction holds
+//! locks, so it always spills to the host, where a piece carries the fences of its copies. With a
+//! disk it may go a little past the host's limit. The next shortage first *demotes* the oldest
+//! pieces to the disk, with no lock held.
 
+mod disk;
 mod host;
+mod pieces;
+mod stored;
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+pub(crate) use self::disk::{Disk, Extent};
 use self::host::HostTier;
+pub(crate) use self::host::read_piece;
+pub(crate) use self::pieces::{Found, Spill};
+use self::pieces::{Piece, Place};
+pub(crate) use self::stored::Stored;
 use crate::backend::{Address, Direction};
 use crate::error::{Error, Result};
-use crate::order::{Fences, Order, StreamId};
-use crate::space::{Block, Fenced, HostUsage};
+use crate::order::{Order, StreamId};
+use crate::space::{ArrayIndex, HostUsage};
+use crate::sync::{Mutex, Rank};
 
-/// One kind of storage for spills. A piece's address means whatever the tier wants it to.
-pub(crate) trait SpillTier: Send + Sync {
-    /// Pieces that add up to `len`, or [`Error::OutOfHostMemory`]. They may take the tier up to
-    /// `overdraft` bytes past its limit.
-    fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Vec<Fenced>>;
-
-    fn extend_limit(&self, bytes: isize);
-
-    /// Whether it is past its limit.
-    fn is_overdrawn(&self) -> bool;
-
-    /// Takes a piece back. A drop may call this, so it must not wait.
-    fn release(&self, piece: Fenced);
-
-    /// Queues a copy from a piece to device memory if `direction` is `Up`, and otherwise the other
-    /// way.
-    ///
-    /// # Safety
-    ///
-    /// The device's range is mapped, `stream` is the runtime's own for that direction and is behind
-    /// all work on the range and on the piece, and the caller stamps both afterwards.
-    unsafe fn copy(
-        &self,
-        direction: Direction,
-        piece: &Block,
-        device_address: Address,
-        stream: StreamId,
-        order: &Order,
-    ) -> Result<()>;
-
-    /// Reads from a piece, starting at `offset`.
-    ///
-    /// # Safety
-    ///
-    /// The range lies in the piece, and the copy that wrote it has finished.
-    unsafe fn read(&self, piece: &Block, offset: usize, to: &mut [u8], order: &Order)
-    -> Result<()>;
-
-    fn host_usage(&self) -> HostUsage;
-
-    /// Moves pieces together, so that [`trim`](Self::trim) can give more back. `for_each_spill`
-    /// hands its argument the pieces of each spill, while nothing else can use them. It never waits
-    /// for the device, so pieces that are being copied stay where they are.
-    fn pack(&self, order: &Order, for_each_spill: &mut ForEachSpill) -> Result<()>;
-
-    /// Gives unused storage back to the system.
-    fn trim(&self, order: &Order) -> Result<()>;
-
-    /// Gives back everything.
-    ///
-    /// # Safety
-    ///
-    /// No copy is running, and no piece is used again.
-    unsafe fn release_all(&self, order: &Order);
+pub(crate) struct Spills {
+    host: HostTier,
+    disk: Option<Arc<Disk>>,
+    limit: usize,
+    /// How far past the limit a spill may begin, if the disk has room.
+    slack: usize,
+    /// The bytes on the host that count against the limit.
+    counted: AtomicUsize,
+    serials: AtomicU64,
+    /// With a disk, the arrays whose spills have pieces on the host, by the spills' serials.
+    to_demote: Mutex<BTreeMap<u64, ArrayIndex>>,
 }
-
-pub(crate) type MovePieces<'a> = dyn FnMut(&mut Vec<Fenced>) -> Result<()> + 'a;
-pub(crate) type ForEachSpill<'a> = dyn FnMut(&mut MovePieces) -> Result<()> + 'a;
-
-/// One array's contents in one tier.
-pub(crate) struct Spill {
-    tier: usize,
-    pieces: Vec<Fenced>,
-    /// The bytes that do not count against the limit.
-    exempt: usize,
-}
-
-impl Spill {
-    /// The copies that may still be writing or reading it.
-    pub(crate) fn fences(&self) -> Fences {
-        let mut fences = Fences::default();
-        self.pieces.iter().for_each(|piece| fences.merge(&piece.fences));
-        fences
-    }
-}
-
-/// A runtime's tiers, the fastest first.
-pub(crate) struct Spills(Vec<Box<dyn SpillTier>>);
 
 impl Spills {
-    pub(crate) fn new(host_limit: usize) -> Self {
-        Self(vec![Box::new(HostTier::new(host_limit))])
+    pub(crate) fn new(limit: usize, disk: Option<Arc<Disk>>, slack: usize) -> Self {
+        let (host, to_demote) = (HostTier::new(limit), Mutex::with_default(Rank::ToDemote));
+        Self { host, disk, limit, slack, counted: 0.into(), serials: 0.into(), to_demote }
     }
 
-    pub(crate) fn tiers(&self) -> impl Iterator<Item = &dyn SpillTier> {
-        self.0.iter().map(|tier| &**tier)
+    /// The limits of both tiers together.
+    pub(crate) fn capacity(&self) -> usize {
+        self.limit.saturating_add(self.disk.as_ref().map_or(0, |disk| disk.limit))
     }
 
-    pub(crate) fn reserve(&self, len: usize, overdraft: usize, order: &Order) -> Result<Spill> {
-        let mut tier = 0;
-        loop {
-            match self.0[tier].reserve(len, overdraft, order) {
-                Err(Error::OutOfHostMemory { .. }) if tier + 1 < self.0.len() => tier += 1,
-                reserved => return reserved.map(|pieces| Spill { tier, pieces, exempt: 0 }),
-            }
-        }
+    pub(crate) fn has_disk(&self) -> bool {
+        self.disk.is_some()
     }
 
-    pub(crate) fn is_overdrawn(&self, spill: &Spill) -> bool {
-        self.0[spill.tier].is_overdrawn()
+    /// Whether the disk could take what the host has beyond its limit.
+    pub(crate) fn has_room_on_disk(&self) -> bool {
+        self.counted.load(Relaxed) + self.disk_bytes() <= self.capacity()
+    }
+
+    pub(crate) fn disk_bytes(&self) -> usize {
+        self.disk.as_ref().map_or(0, |disk| disk.used())
     }
 
     pub(crate) fn host_usage(&self) -> HostUsage {
-        self.tiers().fold(HostUsage::default(), |sum, tier| sum + tier.host_usage())
+        self.host.pool.usage()
     }
 
-    /// Packs each tier. `for_each_spill` hands its argument every spill that is to stay.
-    pub(crate) fn pack(
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.counted.load(Relaxed) > self.limit
+    }
+
+    /// Room on the host for these ranges of an array, which are aligned and in order. It may go
+    /// `overdraft` bytes past the limit.
+    pub(crate) fn reserve(
         &self,
+        ranges: &[Range<usize>],
+        overdraft: usize,
         order: &Order,
-        for_each_spill: impl Fn(&mut dyn FnMut(&mut Spill) -> Result<()>) -> Result<()>,
-    ) -> Result<()> {
-        self.tiers().enumerate().try_for_each(|(index, tier)| {
-            tier.pack(order, &mut |move_pieces| {
-                for_each_spill(&mut |spill| {
-                    if spill.tier == index { move_pieces(&mut spill.pieces) } else { Ok(()) }
-                })
-            })
-        })
+    ) -> Result<Spill> {
+        let len = ranges.iter().map(Range::len).sum();
+        let on_disk = self.disk.as_ref().map_or(0, |disk| disk.limit - disk.used());
+        let admit = |counted: usize| {
+            let is_demotable = counted <= self.limit.saturating_add(self.slack);
+            let room = if is_demotable { on_disk } else { 0 }.saturating_add(overdraft);
+            Some(counted + len).filter(|&sum| sum <= self.limit.saturating_add(room))
+        };
+        if self.counted.fetch_update(Relaxed, Relaxed, admit).is_err() {
+            let cause = match self.disk {
+                Some(_) if on_disk < len => "the spill limit and the disk's limit are reached",
+                _ => "the spill limit is reached",
+            };
+            return Err(Error::OutOfHostMemory { requested: len, cause });
+        }
+        let mut spill = Spill::new(self.serials.fetch_add(1, Relaxed));
+        for range in ranges {
+            match self.host.pool.take_pieces(range.len(), order) {
+                Ok(blocks) => spill.pieces.extend(Piece::in_a_row(range.start, blocks)),
+                Err(error) => {
+                    self.counted.fetch_sub(len - spill.host_bytes(), Relaxed);
+                    self.release(spill);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(spill)
     }
 
     /// Stops counting a spill against the limit.
     pub(crate) fn exempt(&self, spill: &mut Spill) {
-        if spill.exempt == 0 {
-            spill.exempt = spill.pieces.iter().map(|piece| piece.block.len).sum();
-            self.0[spill.tier].extend_limit(spill.exempt as isize);
+        if !std::mem::replace(&mut spill.is_exempt, true) {
+            self.counted.fetch_sub(spill.host_bytes(), Relaxed);
         }
     }
 
-    pub(crate) fn release(&self, Spill { tier, pieces, exempt }: Spill) {
-        self.0[tier].extend_limit(-(exempt as isize));
-        pieces.into_iter().for_each(|piece| self.0[tier].release(piece));
+    /// A drop may call this, so it does not wait.
+    pub(crate) fn release(&self, spill: Spill) {
+        if self.has_disk() {
+            self.to_demote.lock().remove(&spill.serial);
+        }
+        spill.pieces.into_iter().for_each(|piece| self.release_piece(piece, spill.is_exempt));
     }
 
-    /// Queues a copy between a spill and the block at `address`.
+    /// Releases the part of a spill that lies in an aligned range.
+    pub(crate) fn release_range(&self, spill: &mut Spill, range: Range<usize>) {
+        for piece in spill.cut_out(range, &self.host.pool) {
+            self.release_piece(piece, spill.is_exempt);
+        }
+    }
+
+    fn release_piece(&self, piece: Piece, is_exempt: bool) {
+        if let Place::Host(fenced) = piece.place {
+            self.counted.fetch_sub(if is_exempt { 0 } else { fenced.block.len }, Relaxed);
+            self.host.pool.give(fenced);
+        }
+    }
+
+    /// Says which array to look in when it is this spill's turn to be demoted.
+    pub(crate) fn set_owner(&self, serial: u64, owner: ArrayIndex) {
+        if self.has_disk() {
+            self.to_demote.lock().insert(serial, owner);
+        }
+    }
+
+    /// The serial and the array of the oldest spill that has pieces on the host. No other thread gets
+    /// it unless it is given an owner again.
+    pub(crate) fn take_oldest(&self) -> Option<(u64, ArrayIndex)> {
+        self.to_demote.lock().pop_first()
+    }
+
+    /// Up to `len` bytes of the disk. `None` at its limit.
+    pub(crate) fn take_extent(&self, len: usize) -> Option<Extent> {
+        self.disk.as_ref()?.take(len)
+    }
+
+    /// Replaces the bytes of a spill from `offset` on with an extent that has a copy of them.
+    pub(crate) fn demote(&self, spill: &mut Spill, offset: usize, extent: Extent) {
+        self.release_range(spill, offset..offset + extent.len());
+        spill.insert(Piece { offset, place: Place::Disk(Arc::new(extent)) });
+    }
+
+    /// Queues the copies between a spill's pieces on the host and the block at `address`.
     ///
     /// # Safety
     ///
-    /// The block is as long as the spill, `stream` is the runtime's own for that direction and is
-    /// behind all work on the block, and the caller stamps it afterwards.
+    /// The spill is of an array that fits in the block. `stream` is the runtime's own for that
+    /// direction and is behind all work on the block, and the caller stamps it afterwards.
     pub(crate) unsafe fn copy(
         &self,
         direction: Direction,
         spill: &mut Spill,
-        mut address: Address,
+        address: Address,
         stream: StreamId,
         order: &Order,
     ) -> Result<()> {
-        for Fenced { block, fences } in &mut spill.pieces {
-            order.wait_all(stream, fences)?;
+        for Piece { offset, place } in &mut spill.pieces {
+            let Place::Host(piece) = place else { continue };
+            order.wait_all(stream, &piece.fences)?;
             // SAFETY: the caller vouches for the device's block, and the fences order the piece.
-            unsafe { self.0[spill.tier].copy(direction, block, address, stream, order) }?;
-            *fences = order.stamp(stream).into();
-            address += block.len;
+            unsafe { self.host.copy(direction, &piece.block, address + *offset, stream, order) }?;
+            piece.fences = order.stamp(stream).into();
         }
         Ok(())
     }
 
-    /// Reads the bytes from `start` on.
-    ///
+    /// Moves the host's pieces together, so that [`trim`](Self::trim) can give more back.
+    /// `for_each_spill` hands its argument every spill that is to stay, while nothing else can use
+    /// it. This never waits for the device, so pieces that are being copied stay where they are.
+    pub(crate) fn pack(
+        &self,
+        order: &Order,
+        for_each_spill: impl FnOnce(&mut dyn FnMut(&mut Spill) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        self.host.pack(order, for_each_spill)
+    }
+
+    /// Gives unused storage back to the system.
+    pub(crate) fn trim(&self, order: &Order) -> Result<()> {
+        self.disk.iter().for_each(|disk| disk.trim());
+        self.host.pool.trim(order)
+    }
+
     /// # Safety
     ///
-    /// The spill's [fences](Spill::fences) have passed.
-    pub(crate) unsafe fn read(
-        &self,
-        spill: &Spill,
-        mut start: usize,
-        mut to: &mut [u8],
-        order: &Order,
-    ) -> Result<()> {
-        for Fenced { block, .. } in &spill.pieces {
-            let (part, rest) = to.split_at_mut(block.len.saturating_sub(start).min(to.len()));
-            if !part.is_empty() {
-                // SAFETY: the part lies in the piece, and the caller vouches for its fences.
-                unsafe { self.0[spill.tier].read(block, start, part, order) }?;
-            }
-            (start, to) = (start.saturating_sub(block.len), rest);
-        }
-        Ok(())
+    /// No copy is running, and no piece is used again.
+    pub(crate) unsafe fn release_all(&self, order: &Order) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.host.pool.release_all(order) }
     }
 }

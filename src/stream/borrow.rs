@@ -13,15 +13,14 @@ use super::state::{StreamState, StreamUse, ThreadStream};
 use super::{Stream, fast_path};
 use crate::backend::Address;
 use crate::error::{Error, Result};
+use crate::log;
 use crate::memory::{
     ArrayHeader, ArrayState, BorrowRecord, Detour, Effort, Group, HeaderRef, Holder, RecordIndex,
     Request, WaitState,
 };
 use crate::order::StreamRef;
-use crate::shim::sleep;
 use crate::space::Fenced;
 use crate::thread;
-use crate::tuning::SHORTEST_NAP;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -34,6 +33,10 @@ pub(crate) enum Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Guard,
+    /// A guard for one of the runtime's own copies.
+    Copy,
+    /// The same, for part of a range that the copy has locked.
+    Band,
     Pin,
     /// A further stream of a pin, which the pin's holder orders itself.
     PinWithoutWaiting,
@@ -48,13 +51,44 @@ pub(crate) struct BorrowRequest<'a> {
     /// In bytes.
     pub(crate) range: Range<usize>,
     pub(crate) access: Access,
+    /// For a view that is not all of its array, what was asked for. Overwriting it only writes the
+    /// array, but may overwrite a window.
+    pub(crate) view_access: Option<Access>,
     pub(crate) purpose: Purpose,
 }
 
-impl BorrowRequest<'_> {
+impl<'a> BorrowRequest<'a> {
+    pub(crate) fn new(
+        header: &'a Arc<ArrayHeader>,
+        range: Range<usize>,
+        access: Access,
+        purpose: Purpose,
+    ) -> Self {
+        Self { header, range, access, view_access: None, purpose }
+    }
+
+    /// The same request for a part of its range.
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        let asked = self.view_access.unwrap_or(self.access);
+        let access = if asked == Access::Read { asked } else { Access::Write };
+        Self { range, access, view_access: Some(asked), ..*self }
+    }
+
+    pub(super) fn is_pin(&self) -> bool {
+        matches!(self.purpose, Purpose::Pin | Purpose::PinWithoutWaiting)
+    }
+
+    fn holder(&self) -> Holder {
+        match self.purpose {
+            Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
+            Purpose::Copy | Purpose::Band | Purpose::Recompute => Holder::Internal(thread::id()),
+            Purpose::Guard | Purpose::Launch => Holder::Guard(thread::id()),
+        }
+    }
+
     pub(super) fn finds_freed(&self, state: &ArrayState) -> bool {
         match self.purpose {
-            Purpose::Guard | Purpose::Pin => state.is_freed(),
+            Purpose::Guard | Purpose::Copy | Purpose::Band | Purpose::Pin => state.is_freed(),
             Purpose::Recompute => state.residency.is_freed(),
             Purpose::PinWithoutWaiting | Purpose::Launch => false,
         }
@@ -131,18 +165,11 @@ impl Borrow {
             // This is read under the lock, so that a capture that is starting either sees this
             // borrow or is seen here.
             let capturing = stream.is_capturing()?;
-            let is_a_step =
-                |it: Group| matches!(it.holder, Holder::Internal(by) if by != thread::id());
-            // The program did not take a recomputation's guard, so it must not see it.
-            if !thread::is_recomputing() && want.clashing(&state).any(is_a_step) {
-                drop(state);
-                sleep(SHORTEST_NAP);
-                continue;
-            }
-            if conflicts(&state, want) {
+            let loading = state.block().is_none();
+            // Loading the array would miss what is being written through its windows.
+            if conflicts(&state, want) || loading && state.borrows.may_write() {
                 return Err(Error::conflict(header.describe(&state)));
             }
-            let loading = state.block().is_none();
             let mut _upload = None;
             if loading {
                 let needs_contents = want.needs_contents(&mut state, capturing);
@@ -165,7 +192,7 @@ impl Borrow {
                 if !needs_contents {
                     state.set_block(fenced);
                 } else {
-                    state = header.load(state, fenced, (!capturing).then_some(stream.id()))?;
+                    state = header.load(state, fenced, (!capturing).then_some(stream.reference))?;
                     // A capture that began on another stream meanwhile may have taken it off the
                     // list.
                     memory.guarded.list(&mut state, header.index);
@@ -181,12 +208,7 @@ impl Borrow {
             let waits = !capturing && want.purpose != Purpose::PinWithoutWaiting;
             let ordered = if waits { order_after(&state, want, stream) } else { Ok(()) };
             ordered.inspect_err(|_| state.release_unneeded_block(header.index, memory))?;
-            let holder = match want.purpose {
-                Purpose::Pin | Purpose::PinWithoutWaiting => Holder::Pin,
-                Purpose::Recompute => Holder::Internal(thread::id()),
-                Purpose::Guard | Purpose::Launch => Holder::Guard(thread::id()),
-            };
-            let borrow = Self::new(&mut state, want, holder, stream.reference, waits);
+            let borrow = Self::new(&mut state, want, want.holder(), stream.reference, waits);
             drop(state);
             if loading {
                 memory.sample();
@@ -198,6 +220,23 @@ impl Borrow {
     pub(super) fn unrecorded(header: &Arc<ArrayHeader>, address: Address) -> Self {
         let header = HeaderRef::owning(Arc::clone(header));
         Self { header, address, place: RecordIndex::NOWHERE, commit: Commit::Done }
+    }
+
+    /// A record that needs no block, and orders no work.
+    pub(super) fn range_lock(want: &BorrowRequest, state: &mut ArrayState) -> Result<Self> {
+        if want.finds_freed(state) {
+            return Err(Error::Freed);
+        }
+        if want.purpose != Purpose::Band && conflicts(state, want) {
+            return Err(Error::conflict(want.header.describe(state)));
+        }
+        if state.is_usable_in_parts(&want.header.memory) && state.residency.backing().is_none() {
+            // What a reader sees of a blank array must stay the same.
+            state.split();
+        }
+        let mut borrow = Self::new(state, want, want.holder(), StreamRef::NONE, false);
+        borrow.commit = Commit::Done;
+        Ok(borrow)
     }
 
     /// A graph's borrow of a resident array.
@@ -213,10 +252,11 @@ impl Borrow {
     pub(crate) fn for_pin(want: &BorrowRequest, on: &Stream) -> Result<Self> {
         thread::note_use();
         let (wants, stream) = (std::slice::from_ref(want), &*on.state(&want.header.memory)?);
-        let open =
-            || Self::open(want, stream, &mut WaitState::new(&stream.memory), Effort::Full, None);
+        let open = || Self::open(want, stream, &mut on.wait_state(), Effort::Full, None);
         let borrow = if want.purpose == Purpose::Pin {
-            stream.with_uses_noted(wants, || on.with_recomputed(wants, open))
+            on.with_waiting(wants, || {
+                stream.with_uses_noted(wants, || on.with_recomputed(wants, open))
+            })
         } else {
             open()
         }?;
@@ -285,19 +325,26 @@ impl Borrow {
         }
         header.touch();
         let mut state = header.lock();
+        // The array may die below, or once its lock is released.
+        let waiting = memory.has_waiters().then(|| Arc::clone(&header.memory));
         let Some(BorrowRecord { writes, holder, stream, ordered_at, .. }) =
             state.borrows.remove(self.place)
         else {
             return;
         };
-        if matches!(holder, Holder::Guard(_))
+        if let Some(memory) = waiting.filter(|_| holder.is_guard()) {
+            log::emit(move || memory.wake_waiters());
+        }
+        let has_work = stream != StreamRef::NONE;
+        if holder.is_guard()
+            && has_work
             && memory.detours().has(Detour::Logging)
             && !thread::is_recomputing()
         {
             memory.with_log(|log, _| log.unguarded(stream.id, &memory.order));
         }
         // A graph's launches take guards of their own.
-        if holder != Holder::Graph {
+        if holder != Holder::Graph && has_work {
             let stamp = stream.stamp(&memory.order);
             let saw_all = ordered_at == Some(state.usage.stamps);
             match (writes, saw_all) {
@@ -320,7 +367,12 @@ impl Borrow {
 
 fn conflicts(state: &ArrayState, want: &BorrowRequest) -> bool {
     match want.purpose {
-        Purpose::Pin | Purpose::PinWithoutWaiting => state.residency.is_unloaded(),
+        Purpose::PinWithoutWaiting => state.residency.is_unloaded(),
+        // The pin's holder cannot order its work against the runtime's own on another thread.
+        Purpose::Pin => {
+            state.residency.is_unloaded()
+                || want.clashing(state).any(|group| group.holder.is_foreign_work())
+        }
         _ => want.clashing(state).any(|group| group.holder.is_guard()),
     }
 }
@@ -335,5 +387,6 @@ fn order_after(state: &ArrayState, want: &BorrowRequest, stream: &StreamState) -
     }
     // Pins may overlap guards and each other. An open borrow has not stamped the array yet, so the
     // stream waits for everything that the borrow's stream has queued.
-    want.clashing(state).try_for_each(|group| order.wait(stream.id(), order.stamp(group.stream.id)))
+    let mut others = want.clashing(state).filter(|group| group.stream != StreamRef::NONE);
+    others.try_for_each(|group| order.wait(stream.id(), order.stamp(group.stream.id)))
 }

@@ -2,24 +2,56 @@
 
 use super::Stream;
 use super::borrow::BorrowRequest;
+use super::partial::RangeLock;
 use super::raw_guard::RawGuard;
-use crate::backend::team::{self, Team};
+use crate::backend::team::Team;
 use crate::backend::{Direction, Transfer};
-use crate::error::{Error, Result};
-use crate::memory::{Backing, DeviceState, HostBuffer, Residency, chunk_len};
+use crate::error::Result;
+use crate::memory::{DeviceState, HostBuffer, Unread, chunk_len};
 use crate::thread;
 
 /// Copies a range that is to be read to a slice of its length.
 pub(crate) fn read_contents(want: &BorrowRequest, to: &mut [u8], stream: &Stream) -> Result<()> {
     let stream_state = stream.state(&want.header.memory)?;
-    if !to.is_empty() {
-        stream_state.refuse_capture()?;
+    if to.is_empty() {
+        return RawGuard::one(want, stream).map(drop);
     }
+    stream_state.refuse_capture()?;
     thread::note_use();
-    if read_backing(want, to)? {
-        return Ok(());
+    let (is_elsewhere, wants) =
+        (want.header.lock().is_stored(&want.header.memory), std::slice::from_ref(want));
+    if !is_elsewhere {
+        return download_slice(RawGuard::one(want, stream)?, to);
     }
-    download_slice(RawGuard::one(want, stream)?, to)
+    let _lock = stream.with_waiting(wants, || RangeLock::new(want))?;
+    read_locked(want, to, stream)
+}
+
+/// Reads a range that the caller has locked, one run at a time.
+pub(crate) fn read_locked(want: &BorrowRequest, mut to: &mut [u8], stream: &Stream) -> Result<()> {
+    let mut start = want.range.start;
+    while !to.is_empty() {
+        let (len, unread) = want.header.read_run(start, to)?;
+        let run;
+        (run, to) = to.split_at_mut(len);
+        match unread {
+            Unread::Nothing => {}
+            Unread::NeedsGuard => {
+                let part =
+                    BorrowRequest::new(want.header, start..start + len, want.access, want.purpose);
+                download_slice(RawGuard::try_one(&part, stream)?, run)?;
+            }
+            Unread::InWindow(window, offset) => {
+                let (header, range) = (&window.header, offset..offset + len);
+                // This keeps a resident window from being evicted before it is guarded.
+                let part = BorrowRequest::new(header, range, want.access, want.purpose);
+                let _lock = RangeLock::new(&part)?;
+                read_locked(&part, run, stream)?;
+            }
+        }
+        start += len;
+    }
+    Ok(())
 }
 
 /// Copies from a guard's range, with the next chunk on its way while one is read out.
@@ -51,31 +83,4 @@ fn download_slice(raw: RawGuard, bytes: &mut [u8]) -> Result<()> {
         drop(raw);
         on_its_way.map_or(Ok(()), read_out)
     })
-}
-
-/// Reads an array that is off the device, where it is. Returns false if it is not.
-fn read_backing(want: &BorrowRequest, to: &mut [u8]) -> Result<bool> {
-    let (header, range) = (want.header, want.range.clone());
-    let (memory, order) = (&header.memory, &header.memory.order);
-    loop {
-        let state = header.lock_settled();
-        let spill = match &state.residency {
-            _ if want.finds_freed(&state) => return Err(Error::Freed),
-            _ if to.is_empty() => return Ok(true),
-            Residency::Elsewhere(Backing::Original(data)) => {
-                team::copy(to, &(**data).as_ref()[range]);
-                return Ok(true);
-            }
-            Residency::Elsewhere(Backing::Spill(spill)) => spill,
-            _ => return Ok(false),
-        };
-        let mut unfinished = spill.fences();
-        order.prune(&mut unfinished);
-        if unfinished.is_empty() {
-            // SAFETY: the fences have passed, and the lock keeps new copies from starting.
-            return unsafe { memory.spills.read(spill, range.start, to, order) }.map(|()| true);
-        }
-        drop(state);
-        order.finish_all(&unfinished)?;
-    }
 }

@@ -246,12 +246,7 @@ impl Footprint {
         state.set_block(Fenced { block, fences: fenced.fences });
         state.home = stream.id();
         state.extras.get_or_insert_default().label = Some("temporaries of a graph".into());
-        let want = BorrowRequest {
-            header: &header,
-            range: 0..len,
-            access: Access::Write,
-            purpose: Purpose::Launch,
-        };
+        let want = BorrowRequest::new(&header, 0..len, Access::Write, Purpose::Launch);
         self.add(&want, &mut state, stream);
         drop(state);
         // This becomes the strong reference that a live array's handles and borrows share.

@@ -143,11 +143,8 @@ impl Graph {
         let wants: Vec<_> = self
             .footprint
             .iter()
-            .map(|FootprintEntry { borrow, range, access, .. }| BorrowRequest {
-                header: &borrow.header,
-                range: range.clone(),
-                access: *access,
-                purpose: Purpose::Launch,
+            .map(|FootprintEntry { borrow, range, access, .. }| {
+                BorrowRequest::new(&borrow.header, range.clone(), *access, Purpose::Launch)
             })
             .collect();
         let mut guards = RawGuard::all(&wants, stream)?;
@@ -155,7 +152,7 @@ impl Graph {
         let driver = self.memory.driver();
         // SAFETY: the graph's arrays are where they were, and the guards order the work on them.
         driver.call(|device| unsafe { device.launch_graph(*raw, stream_state.raw()) })?;
-        guards.iter_mut().for_each(|guard| guard.borrow.commit());
+        guards.iter_mut().for_each(RawGuard::commit);
         Ok(())
     }
 }

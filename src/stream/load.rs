@@ -40,7 +40,8 @@ impl StreamState {
             if state.is_dropped() {
                 return Err(Error::dropped());
             }
-            if state.block().is_some() || state.capacity == 0 {
+            // An array that is being written through windows cannot be loaded.
+            if state.block().is_some() || state.capacity == 0 || state.borrows.may_write() {
                 return Ok(());
             }
             if let Some(fenced) = granted.block.take() {

@@ -7,6 +7,7 @@ mod fast_path;
 mod footprint;
 mod graph;
 mod load;
+mod partial;
 mod raw_guard;
 mod recipe;
 mod recompute;
@@ -14,15 +15,18 @@ mod recompute_on_host;
 mod state;
 mod stress;
 mod uses;
+mod wait;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 
 pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
-pub(crate) use self::download::read_contents;
+pub(crate) use self::download::{read_contents, read_locked};
 pub use self::graph::Graph;
+pub(crate) use self::partial::RangeLock;
 pub(crate) use self::raw_guard::{RawGuard, RawGuards};
 pub(crate) use self::recipe::{Closure, Draft, Shape};
 use self::state::ThreadStream;
@@ -31,7 +35,7 @@ pub(crate) use self::stress::Stress;
 use crate::backend::RawStream;
 use crate::backend::cuda::CudaDevice;
 use crate::error::{Error, Result};
-use crate::memory::{BlockAllocator, DeviceState};
+use crate::memory::{BlockAllocator, DeviceState, WaitState};
 use crate::order::{KeepAlive, Recording, drop_owner};
 use crate::sync::{Mutex, Rank};
 use crate::thread::{self, ThreadId};
@@ -55,7 +59,11 @@ pub(crate) const NOT_CUDA: Error = Error::Unsupported("only the CUDA back end ha
 /// # Ok::<(), gpugc::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stream(Arc<Inner>);
+pub struct Stream {
+    inner: Arc<Inner>,
+    /// In place of the runtime's.
+    patience: Option<Duration>,
+}
 
 struct Inner {
     states: States,
@@ -84,6 +92,17 @@ pub(crate) struct Adoption {
 }
 
 impl Stream {
+    fn new(inner: Inner) -> Self {
+        Self { inner: Arc::new(inner), patience: None }
+    }
+
+    /// A new stream, for a call that came with another runtime's.
+    pub(crate) fn of(memory: &Arc<DeviceState>) -> Result<Self> {
+        let allocator = memory.allocator.get().and_then(std::sync::Weak::upgrade);
+        let gone = Error::Unsupported("the array's runtime and all its streams are gone");
+        Self::owned(memory, allocator.ok_or(gone)?)
+    }
+
     pub(crate) fn owned(
         memory: &Arc<DeviceState>,
         allocator: Arc<dyn BlockAllocator>,
@@ -92,7 +111,7 @@ impl Stream {
         let device = memory.driver().device::<CudaDevice>();
         let cuda = device.and_then(|device| device.stream(memory.order.raw_stream(id)));
         let states = States::One(StreamState::new(memory, allocator, id, None));
-        Ok(Self(Arc::new(Inner { states, cuda, memory: Arc::clone(memory) })))
+        Ok(Self::new(Inner { states, cuda, memory: Arc::clone(memory) }))
     }
 
     pub(crate) fn adopted(
@@ -109,7 +128,7 @@ impl Stream {
         } else {
             States::One(StreamState::adopt(memory, allocator, stream, keep, events)?)
         };
-        Ok(Self(Arc::new(Inner { states, cuda, memory: Arc::clone(memory) })))
+        Ok(Self::new(Inner { states, cuda, memory: Arc::clone(memory) }))
     }
 
     /// The cudarc stream, for cuBLAS handles, cuFFT plans and launches.
@@ -118,10 +137,15 @@ impl Stream {
     /// [`capture`](Self::capture) only: cudarc's own graphs keep no array in place.
     #[inline]
     pub fn cuda(&self) -> Result<&Arc<CudaStream>> {
-        match &self.0.cuda {
+        match &self.inner.cuda {
             Some(cuda) => Ok(cuda),
             None => Err(NOT_CUDA),
         }
+    }
+
+    #[inline]
+    pub(crate) fn wait_state(&self) -> WaitState<'_> {
+        WaitState::new(self.memory(), self.patience)
     }
 
     pub(crate) fn begin_use(&self, memory: &Arc<DeviceState>) -> Result<StreamUse<'_>> {
@@ -130,18 +154,18 @@ impl Stream {
 
     #[inline]
     pub(crate) fn memory(&self) -> &Arc<DeviceState> {
-        &self.0.memory
+        &self.inner.memory
     }
 
     #[inline]
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.inner, &other.inner)
     }
 
     /// The stream's state, unless each thread has its own.
     #[inline(always)]
     fn shared_state(&self) -> Option<&Arc<StreamState>> {
-        match &self.0.states {
+        match &self.inner.states {
             States::One(stream_state) => Some(stream_state),
             States::PerThread { .. } => None,
         }
@@ -164,7 +188,7 @@ impl Stream {
             return Err(Error::Foreign("stream"));
         }
         memory.driver().check()?;
-        match &self.0.states {
+        match &self.inner.states {
             States::One(stream_state) => Ok(ThreadStream::Borrowed(stream_state)),
             States::PerThread { keep, allocator, states } => {
                 per_thread_state(memory, allocator, keep, states).map(ThreadStream::Shared)

@@ -221,7 +221,8 @@ fn note(
         // No other write may have come between the old value and this guard.
         Access::Write => (is_alone && state.has_just_replaced(operand.input?), &mut operand.output),
     };
-    if !is_safe || state.is_freed() {
+    // An array with no block is guarded through a window.
+    if !is_safe || state.is_freed() || state.block().is_none() {
         return None;
     }
     *noted = Some(lineage.refer(state.value, want.header.index, state.capacity)?);

@@ -76,8 +76,7 @@ impl Stream {
                 self.recompute_wanted(wants, &mut holds)?;
             }
             match open() {
-                // Opening runs no closure, so this only says that an array is dropped.
-                Err(Error::Recipe { .. }) if !is_step => recompute = true,
+                Err(error) if error.is_dropped() && !is_step => recompute = true,
                 opened => return opened,
             }
         }
@@ -194,7 +193,7 @@ impl Stream {
             .collect();
         let mut guards = RawGuard::all(&wants, self)?;
         arguments.iter().try_for_each(|it| still_has(&it.array, it.value))?;
-        guards.iter_mut().for_each(|guard| guard.borrow.commit());
+        guards.iter_mut().for_each(RawGuard::commit);
         let (memory, stream) = (self.memory(), self.state(self.memory())?.id());
         let timing = (work.closure.cost.is_none())
             .then(|| memory.lineage.time_recipe(work.kind, work.bytes, stream, &memory.order))
@@ -246,7 +245,8 @@ impl From<Error> for Stop {
     /// For the errors of the step's own guards, and not for its closure's.
     fn from(error: Error) -> Self {
         match error {
-            Error::Conflict | Error::Freed | Error::Recipe { .. } => Self::InputMoved,
+            Error::Conflict | Error::Freed => Self::InputMoved,
+            _ if error.is_dropped() => Self::InputMoved,
             Error::OutOfMemory(_) => Self::NoRoom(error),
             _ => Self::Failed(error),
         }
@@ -258,7 +258,7 @@ pub(super) fn request(
     range: std::ops::Range<usize>,
     access: Access,
 ) -> BorrowRequest<'_> {
-    BorrowRequest { header: array, range, access, purpose: Purpose::Recompute }
+    BorrowRequest::new(array, range, access, Purpose::Recompute)
 }
 
 /// An array never gets a value back while it has a handle. So if it has the value now, it has had

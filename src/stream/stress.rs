@@ -12,7 +12,7 @@ use super::borrow::{Access, BorrowRequest, Purpose};
 use super::download::read_contents;
 use super::recipe::{Work, closure_error};
 use super::recompute::{Argument, Holds, Stop};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::lineage::{Operand, Price};
 use crate::memory::ArrayHeader;
 use crate::tuning::COPY_CHUNK;
@@ -51,7 +51,7 @@ impl Stream {
         match checksum {
             _ if !unchanged(&mut holds) => return Ok(()),
             // Another thread's eviction dropped an output before it was held.
-            Err(Error::Recipe { .. }) => return Ok(()),
+            Err(error) if error.is_dropped() => return Ok(()),
             checksum => _ = work.checksum.set(checksum?),
         }
         drop(holds);
@@ -96,8 +96,8 @@ impl Stream {
             for start in range.clone().step_by(COPY_CHUNK) {
                 let range = start..range.end.min(start + COPY_CHUNK);
                 bytes.resize(range.len(), 0);
-                let (access, purpose) = (Access::Read, Purpose::Recompute);
-                read_contents(&BorrowRequest { header, range, access, purpose }, &mut bytes, self)?;
+                let want = BorrowRequest::new(header, range, Access::Read, Purpose::Recompute);
+                read_contents(&want, &mut bytes, self)?;
                 hasher.write(&bytes);
             }
         }

@@ -9,6 +9,8 @@
 /// A back end's own locks, and those of `gpugc-collector`, come after all of these.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rank {
+    /// The threads that are waiting for conflicting guards. They look at arrays under it.
+    Waiters,
     /// A sample reads the pool.
     Timeline,
     /// The free space. Its holder may wait for the device.
@@ -27,6 +29,8 @@ pub(crate) enum Rank {
     Transit,
     /// One array's state.
     Array,
+    /// The state of one of its windows.
+    Window,
     /// The launches that the eviction policy has yet to learn from.
     Launches,
     /// The arrays whose announcements it has yet to read.
@@ -52,7 +56,13 @@ pub(crate) enum Rank {
     /// The values and their recipes.
     Lineage,
     AllocationLog,
+    /// The spills that could go to the disk.
+    ToDemote,
+    /// The disk tier's free space.
+    Disk,
     HostPool,
+    /// The tickets that tasks are awaiting.
+    Wakers,
     Pacer,
     /// The attached heaps and hooks.
     Collectors,

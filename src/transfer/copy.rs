@@ -5,43 +5,47 @@
 //! once many chunks are on their way. For a large slice, a team of threads fills or empties
 //! each buffer, while the calling thread alone talks to the driver.
 
+use std::ops::Range;
+use std::slice;
+
 use bytemuck::Pod;
 
+use super::bands::{lock_for_bands, overwrite_in_bands};
 use crate::array::{Array, WriteGuard, same_len};
-use crate::backend::team;
-use crate::backend::{Direction, Transfer};
+use crate::backend::{Device, team};
 use crate::error::{Error, Result};
 use crate::memory::upload_slice;
 use crate::stream::{Access, RawGuard, Stream, read_contents};
 use crate::tuning::SMALLEST_PREFAULTED;
 
 impl<T: Pod> Array<T> {
-    /// Replaces the elements with a slice of the same length, in stream order.
+    /// Replaces the elements with a slice of the same length, in stream order. Like every copy, it
+    /// [waits](crate::Builder::patience) for other threads' conflicting guards.
     ///
-    /// If the driver fails part-way through more than 8 MiB, only a prefix has been replaced.
+    /// If it fails part-way through more than 8 MiB, or through more than fits on the device, only a
+    /// prefix has been replaced.
     pub fn copy_from(&self, from: &[T], stream: &Stream) -> Result<()> {
         same_len(from.len(), self.len)?;
-        let mut raw = self.open_for_transfer(Access::Overwrite, stream)?;
-        let RawGuard { borrow, stream_state, .. } = &mut raw;
-        let mut begun = false;
-        let bytes = bytemuck::cast_slice(from);
-        let copied =
-            upload_slice(&stream_state.memory, bytes, borrow.address, stream_state.id(), || {
-                begun = true
-            });
-        // After a failure part-way, an array that was not loaded keeps its old contents, which are
-        // whole in its backing.
-        if copied.is_ok() || begun && !borrow.header.lock().residency.is_unloaded() {
-            borrow.commit();
-        }
-        copied
+        self.refuse_capture(stream)?;
+        let (want, bytes) =
+            (self.want_for_copy(Access::Overwrite), bytemuck::cast_slice::<T, u8>(from));
+        let mut upload = |part: Range<usize>, raw: &mut RawGuard| {
+            let (state, mut begun) = (&raw.stream_state, false);
+            let copied =
+                upload_slice(&state.memory, &bytes[part], raw.borrow.address, state.id(), || {
+                    begun = true
+                });
+            if begun { raw.commit_after(copied) } else { copied }
+        };
+        stream
+            .with_waiting(slice::from_ref(&want), || overwrite_in_bands(&want, stream, &mut upload))
     }
 
     /// Copies the elements to a slice of the same length, waiting for earlier writes. An array
     /// that is not resident is read where it is.
     pub fn copy_to(&self, to: &mut [T], stream: &Stream) -> Result<()> {
         same_len(self.len, to.len())?;
-        read_contents(&self.want(Access::Read), bytemuck::cast_slice_mut(to), stream)
+        read_contents(&self.want_for_copy(Access::Read), bytemuck::cast_slice_mut(to), stream)
     }
 
     /// The elements, as [`copy_to`](Self::copy_to) gives them.
@@ -58,51 +62,37 @@ impl<T: Pod> Array<T> {
         Ok(elements)
     }
 
-    /// Queues a copy from another array of the same length, which must not overlap this one.
-    pub fn copy_from_array(&self, from: &Self, stream: &Stream) -> Result<()> {
-        same_len(from.len, self.len)?;
-        let mut guards =
-            RawGuard::all(&[from.want(Access::Read), self.want(Access::Overwrite)], stream)?;
-        let (from, to, len) =
-            (guards[0].borrow.address, guards[1].borrow.address, self.bytes().len());
-        if len > 0 {
-            let (copy, stream_state) =
-                (Transfer { direction: Direction::Within, to, from, len }, &guards[0].stream_state);
-            let driver = stream_state.memory.driver();
-            // SAFETY: the guards keep both ranges valid, apart and ordered.
-            let queued = driver.call(|device| unsafe { device.copy(copy, stream_state.raw()) });
-            queued.inspect_err(|error| stream_state.fail_capture(error))?;
-        }
-        guards[1].borrow.commit();
-        Ok(())
-    }
-
     /// Queues work that sets every byte to zero.
     pub fn fill_zero(&self, stream: &Stream) -> Result<()> {
-        let mut raw = RawGuard::one(&self.want(Access::Overwrite), stream)?;
-        let (address, len, stream_state) =
-            (raw.borrow.address, self.bytes().len(), &raw.stream_state);
-        if len > 0 {
-            let driver = stream_state.memory.driver();
+        let want = self.want_for_copy(Access::Overwrite);
+        let stream_state = stream.state(&self.handle.memory)?;
+        let mut zero = |part: Range<usize>, raw: &mut RawGuard| {
+            let (address, raw_stream) = (raw.borrow.address, stream_state.raw());
             // SAFETY: the guard keeps the range valid and ordered.
-            let queued =
-                driver.call(|device| unsafe { device.zero(address, len, stream_state.raw()) });
-            queued.inspect_err(|error| stream_state.fail_capture(error))?;
-        }
-        raw.borrow.commit();
-        Ok(())
+            let zero =
+                |device: &dyn Device| unsafe { device.zero(address, part.len(), raw_stream) };
+            stream_state
+                .memory
+                .driver()
+                .call(zero)
+                .inspect_err(|error| stream_state.fail_capture(error))
+        };
+        stream.with_waiting(slice::from_ref(&want), || {
+            // Zeros that would not stay on the device need no storage at all.
+            if want.range.len() > stream_state.memory.budget()
+                && let Some(lock) = lock_for_bands(&want, stream)?
+            {
+                lock.fill_zero(want.range.clone());
+                return Ok(());
+            }
+            overwrite_in_bands(&want, stream, &mut zero)
+        })
     }
 
     /// A graph would replay a transfer from page-locked memory that has since been reused.
-    pub(super) fn open_for_transfer<'s>(
-        &self,
-        access: Access,
-        stream: &'s Stream,
-    ) -> Result<RawGuard<'s>> {
-        if !self.bytes().is_empty() {
-            stream.state(&self.handle.memory)?.refuse_capture()?;
-        }
-        RawGuard::one(&self.want(access), stream)
+    pub(super) fn refuse_capture(&self, stream: &Stream) -> Result<()> {
+        let stream_state = stream.state(&self.handle.memory)?;
+        if self.bytes().is_empty() { Ok(()) } else { stream_state.refuse_capture() }
     }
 }
 

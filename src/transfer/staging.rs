@@ -9,14 +9,15 @@ use bytemuck::Pod;
 use super::ticket::Ticket;
 use crate::array::{Array, byte_len, same_len};
 use crate::backend::Direction;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::{DeviceState, HostBuffer};
 use crate::stream::{Access, RawGuard, Stream};
 
 /// A buffer of page-locked host memory, which the device copies to and from at full speed while the
 /// host goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
 ///
-/// It may be reused or dropped at any time: the runtime orders that behind its transfers.
+/// It may be reused or dropped at any time: the runtime orders that behind its transfers. It
+/// serves the arrays of any runtime.
 ///
 /// ```
 /// # let rt = gpugc::Runtime::builder().build()?;
@@ -71,13 +72,15 @@ impl<T> fmt::Debug for Staging<T> {
 }
 
 impl<T: Pod> Array<T> {
-    /// Queues a copy from a buffer of the same length, and returns at once.
+    /// Queues a copy from a buffer of the same length, and returns at once. For more than the budget
+    /// it is [`copy_from`](Self::copy_from).
     pub fn upload(&self, from: &mut Staging<T>, stream: &Stream) -> Result<Ticket> {
         same_len(from.len, self.len)?;
         self.transfer(Direction::Up, Access::Overwrite, from, stream)
     }
 
-    /// Queues a copy to a buffer of the same length, and returns at once.
+    /// Queues a copy to a buffer of the same length, and returns at once. For an array of over 64 KiB
+    /// that is not resident, it is [`copy_to`](Self::copy_to).
     pub fn download(&self, to: &mut Staging<T>, stream: &Stream) -> Result<Ticket> {
         same_len(self.len, to.len)?;
         self.transfer(Direction::Down, Access::Read, to, stream)
@@ -90,16 +93,34 @@ impl<T: Pod> Array<T> {
         buffer: &mut Staging<T>,
         stream: &Stream,
     ) -> Result<Ticket> {
-        if !Arc::ptr_eq(&buffer.buffer.memory, &self.handle.memory) {
-            return Err(Error::Foreign("staging buffer"));
+        self.refuse_capture(stream)?;
+        let (memory, len) = (&self.handle.memory, self.bytes().len());
+        let is_own = Arc::ptr_eq(&buffer.buffer.memory, memory);
+        buffer.buffer.memory.driver().check()?;
+        // The device has no part in a copy within the host, and cannot reach another back end's buffer.
+        let needs_host = !memory.order.is_peer_of(&buffer.buffer.memory.order)
+            || len > memory.budget()
+            || direction == Direction::Down && self.handle.lock().is_usable_in_parts(memory);
+        if needs_host {
+            match direction {
+                Direction::Up => self.copy_from(buffer.host()?, stream)?,
+                _ => self.copy_to(buffer.host_mut()?, stream)?,
+            }
+            return stream.ticket();
         }
-        let mut raw = self.open_for_transfer(access, stream)?;
-        let RawGuard { borrow, stream_state, .. } = &mut raw;
-        // SAFETY: the lengths agree, and the guard orders and stamps the array.
+        let mut raw = RawGuard::one(&self.want_for_copy(access), stream)?;
+        let (address, on, buffer) =
+            (raw.borrow.address, raw.stream_state.reference, &mut buffer.buffer);
+        // SAFETY: the lengths agree, the runtimes are peers, and the guard orders and stamps the array.
         let stamp = unsafe {
-            buffer.buffer.transfer(direction, borrow.address, self.bytes().len(), stream_state.id())
-        }?;
-        borrow.commit();
-        Ok(Ticket::new(&stream_state.memory, stamp))
+            if is_own {
+                buffer.transfer(direction, address, len, on.id)?
+            } else {
+                buffer.transfer_with_peer(direction, (address, len), (&memory.order, on))?;
+                memory.order.stamp_eagerly(on.id)
+            }
+        };
+        raw.commit();
+        Ok(Ticket::new(memory, stamp))
     }
 }

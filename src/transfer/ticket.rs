@@ -1,23 +1,47 @@
 //! Waiting for queued work.
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use crate::error::Result;
-use crate::memory::DeviceState;
+use crate::memory::{Awaited, DeviceState};
 use crate::order::Stamp;
 use crate::stream::Stream;
 
 /// Stands for queued work. Dropping it neither waits nor cancels.
-#[derive(Clone)]
+///
+/// It is also a [`Future`], on any executor: `stream.ticket()?.await?`. While any task awaits one, a
+/// thread of the runtime polls the device.
 pub struct Ticket {
     memory: Arc<DeviceState>,
     stamp: Stamp,
+    awaited: Option<Arc<Awaited>>,
+}
+
+impl Clone for Ticket {
+    fn clone(&self) -> Self {
+        Self::new(&self.memory, self.stamp)
+    }
+}
+
+impl Future for Ticket {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let awaited = self.awaited.take();
+        if self.is_done()? {
+            return Poll::Ready(Ok(()));
+        }
+        self.awaited = Some(self.memory.wake_after(self.stamp, context.waker(), awaited)?);
+        Poll::Pending
+    }
 }
 
 impl Ticket {
     pub(crate) fn new(memory: &Arc<DeviceState>, stamp: Stamp) -> Self {
-        Self { memory: Arc::clone(memory), stamp }
+        Self { memory: Arc::clone(memory), stamp, awaited: None }
     }
 
     /// Whether the work has finished. Does not block.

@@ -66,8 +66,8 @@ impl World<'_> {
         let spill_limit = self.settings.spill_limit.map_or(usize::MAX, |pages| pages * model.page);
         // A reload may pass the limit by its own arrays, at most three here, and one victim.
         let largest = (0..model.stores.len()).map(|store| model.block_bytes(store)).max();
-        let overdraft =
-            if self.settings.spill_limit == Some(0) { 0 } else { 4 * largest.unwrap_or(0) };
+        let never_spills = self.settings.spill_limit == Some(0) && !self.settings.recipes;
+        let overdraft = if never_spills { 0 } else { 4 * largest.unwrap_or(0) };
         let on_host = stats.pinned_host_bytes + stats.pageable_host_bytes;
         let most_spilled = spill_limit.saturating_add(overdraft).min(self.spillable()).min(on_host);
         self.totals.pageable_spills += u64::from(stats.spilled_bytes > stats.pinned_host_bytes);

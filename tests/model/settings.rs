@@ -82,6 +82,7 @@ impl Settings {
         // There is no other thread to wait for.
         let mut builder = (smallest(backend).patience(Duration::ZERO))
             .budget(self.budget * page)
+            .largest_loaded_whole(usize::MAX)
             .evict(!self.no_eviction)
             .eviction(self.eviction)
             .virtual_memory(!self.slabs);

@@ -12,7 +12,7 @@ cases! {
     an_empty_array_needs_no_driver_call,
     each_mistake_has_its_own_error,
     another_runtimes_things_are_refused,
-    a_request_above_the_budget_fails_at_once,
+    a_request_above_the_budget_and_the_spill_limit_fails_at_once,
 }
 
 fn an_empty_array_needs_no_driver_call(backend: Backend) {
@@ -78,16 +78,16 @@ fn another_runtimes_things_are_refused(backend: Backend) {
         array.read(&foreign).err(),
         array.pin(&foreign).err(),
         array.to_vec(&foreign).err(),
-        array.copy_from_array(&other, &stream).err(),
-        array.upload(&mut theirs.rt.staging(4).unwrap(), &stream).err(),
+        array.copy_from_array(&other, &foreign).err(),
+        array.upload(&mut ours.rt.staging(4).unwrap(), &foreign).err(),
     ] {
         assert!(matches!(error, Some(Error::Foreign(_))), "{error:?}");
     }
     ours.check(&array, 1, &stream);
 }
 
-fn a_request_above_the_budget_fails_at_once(backend: Backend) {
-    let rig = Rig::with_budget(backend, 8 * MIB);
+fn a_request_above_the_budget_and_the_spill_limit_fails_at_once(backend: Backend) {
+    let rig = Rig::new(backend, |builder| builder.budget(8 * MIB).spill_limit(8 * MIB));
     let (stream, heap) = (rig.stream(), gpugc::Heap::new());
     let _attached = rig.rt.attach(&heap);
     let kept = rig.filled(mib(1), 1, &stream).unwrap();

@@ -273,7 +273,7 @@ fn pytorch_reads_a_snapshot(backend: Backend) {
 
 fn the_log_has_a_row_for_each_birth_and_death(backend: Backend) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let rig = Rig::new(backend, |builder| builder.budget(2 * MIB).log_file(file.path()));
+    let rig = Rig::new(backend, |it| it.budget(2 * MIB).spill_limit(2 * MIB).log_file(file.path()));
     let stream = rig.stream();
     let (host, never_used) =
         (rig.rt.array(vec![1u8; 512]).unwrap(), rig.rt.array(vec![0u8]).unwrap());

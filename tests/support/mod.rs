@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use gpugc::bytemuck::{cast_slice, cast_slice_mut};
-use gpugc::cudarc::driver::{CudaModule, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaModule, LaunchConfig};
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::sim::{Simulator, Usage};
 use gpugc::{
@@ -218,8 +218,7 @@ impl Rig {
             Backend::Host => to.copy_from(from.host()?),
             Backend::Sim => (stream.simulate().input(from).output(to))
                 .run(|from, to| to[0].copy_from_slice(from[0])),
-            _ => (stream.cuda()?.memcpy_dtod(&from.cuda()?, &mut to.cuda()?))
-                .map_err(gpugc::Error::recipe),
+            _ => Ok(stream.cuda()?.memcpy_dtod(&from.cuda()?, &mut to.cuda()?)?),
         }
     }
 

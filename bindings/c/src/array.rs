@@ -31,9 +31,20 @@ pub unsafe extern "C" fn gpugc_array_alloc(
     unsafe {
         create(array, || {
             let on = table::get::<StreamObject>(stream)?;
-            Ok(on.runtime.alloc(bytes, &on.stream)?)
+            Ok(usable_whole(on.runtime.alloc(bytes, &on.stream)?, &on)?)
         })
     }
+}
+
+/// This interface has no views, so an array that is larger than the budget is refused when it is made.
+fn usable_whole(array: gpugc::Array<u8>, on: &StreamObject) -> gpugc::Result<gpugc::Array<u8>> {
+    if !array.is_resident() {
+        let gpugc::Stats { budget_bytes, page_bytes, .. } = on.runtime.stats();
+        if array.len() > budget_bytes / page_bytes * page_bytes {
+            array.read(&on.stream)?;
+        }
+    }
+    Ok(array)
 }
 
 /// As `gpugc_array_alloc`, with every byte set to zero on the stream.
@@ -47,7 +58,7 @@ pub unsafe extern "C" fn gpugc_array_zeros(
     unsafe {
         create(array, || {
             let on = table::get::<StreamObject>(stream)?;
-            Ok(on.runtime.zeros(bytes, &on.stream)?)
+            Ok(usable_whole(on.runtime.zeros(bytes, &on.stream)?, &on)?)
         })
     }
 }

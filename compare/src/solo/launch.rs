@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 
-use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{CudaFunction, LaunchConfig, result};
 use cudarc::nvrtc::Ptx;
 use gpugc::{Array, ReadGuard, Stream, WriteGuard};
 

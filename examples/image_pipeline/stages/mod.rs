@@ -8,7 +8,7 @@ mod shape;
 
 use std::error::Error;
 
-use gpugc::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use gpugc::cudarc::driver::{CudaFunction, LaunchConfig};
 use gpugc::cudarc::nvrtc::Ptx;
 use gpugc::{Array, Runtime, Stream};
 

@@ -3,8 +3,10 @@
 use gpugc::Bytes;
 use image::ColorType;
 
-/// Keeps a header from claiming all the host's memory, and the kernels' indices within 31 bits.
-const LARGEST_FRAME: usize = 512 << 20;
+/// Keeps a header from claiming all the host's memory.
+const LARGEST_FRAME: usize = 2 << 30;
+/// The kernels' indices have 31 bits.
+const MOST_SAMPLES: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -20,12 +22,19 @@ impl Shape {
         let pixels = width as usize * height as usize;
         if pixels == 0 {
             Err("it has no pixels".into())
-        } else if pixels > LARGEST_FRAME / usize::from(color.bytes_per_pixel()) {
+        } else if pixels > LARGEST_FRAME / usize::from(color.bytes_per_pixel())
+            || pixels > MOST_SAMPLES / usize::from(color.channel_count())
+        {
             let limit = Bytes(LARGEST_FRAME);
             Err(format!("{width}x{height} pixels are over the limit of {limit} a decoded frame"))
         } else {
             Ok(Self { width, height, color })
         }
+    }
+
+    /// The shape of those of the rows that it has. They start at one that it has.
+    pub(crate) fn rows(self, rows: std::ops::Range<usize>) -> Self {
+        Self { height: (rows.end.min(self.height as usize) - rows.start) as u32, ..self }
     }
 
     pub(crate) fn width(self) -> u32 {

@@ -18,7 +18,7 @@ fn bad_files_are_named_and_skipped() {
     folders.add("short.jpg", &jpeg[..jpeg.len() - 20]);
     folders.add("nothing.png", "");
     folders.add("huge.png", palette_png(100_000, 100_000, &[0]));
-    folders.add("large.png", png(&picture(128, 128)));
+    folders.add("wide.png", png(&picture(2048, 16)));
     symlink("nowhere", folders.path("in/link.png")).unwrap();
     fs::create_dir(folders.path("empty")).unwrap();
 
@@ -29,8 +29,8 @@ fn bad_files_are_named_and_skipped() {
         "short.png: unexpected end of file",
         "short.jpg: the JPEG data is truncated",
         "nothing.png: not a PNG or JPEG file",
-        "huge.png: 100000x100000 pixels are over the limit of 512.00 MiB",
-        "large.png: a stage needs 256.00 KiB, but the budget is 128.00 KiB",
+        "huge.png: 100000x100000 pixels are over the limit of 2.00 GiB",
+        "wide.png: a band of its rows needs 288.00 KiB, but the budget is 128.00 KiB",
         "link.png: No such file",
         "empty: the folder has no PNG or JPEG files",
         "absent: No such file",
@@ -91,7 +91,7 @@ fn an_output_that_cannot_be_written_is_reported() {
 fn bad_flags_are_explained() {
     for (flags, text) in [
         (["--budget", "lots"], "not a size"),
-        (["--budget", "1MiB"], "4K frames do not fit"),
+        (["--budget", "128KiB"], "4K frames do not fit"),
         (["--backend", "tpu"], "not auto, cuda, host or sim"),
         (["--frames", "0"], "not in 1.."),
     ] {

@@ -1,5 +1,6 @@
 //! Each method of [`Device`] as its driver calls.
 
+use std::any::Any;
 use std::ptr;
 use std::time::Duration;
 
@@ -8,12 +9,15 @@ use cudarc::driver::sys::{self, CUresult};
 use super::status::{check, error, granted};
 use super::{CudaDevice, location, make_current, restore};
 use crate::backend::{
-    Address, Device, DeviceInfo, Direction, Previous, RawEvent, RawGraph, RawStream, Transfer, os,
+    Address, Device, DeviceInfo, Direction, Previous, RawEvent, RawGraph, RawStream, Rows,
+    Transfer, os,
 };
 use crate::error::Result;
 
 const NO_MEMORY: CUresult = CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 const NOT_READY: CUresult = CUresult::CUDA_ERROR_NOT_READY;
+/// Every device's `CU_DEVICE_ATTRIBUTE_MAX_PITCH`.
+const LARGEST_PITCH: usize = i32::MAX as usize;
 const RELAXED: sys::CUstreamCaptureMode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
 /// Calls the driver, and gives an error that names the call. With `unless STATUS`, that status
@@ -99,15 +103,18 @@ unsafe impl Device for CudaDevice {
                 return Ok(false);
             }
             let usable = driver!(cuMemSetAccess(address, len, &access, 1) unless NO_MEMORY);
-            if !matches!(usable, Ok(true)) {
-                log(driver!(cuMemUnmap(address, len)));
+            match usable {
+                Ok(true) => self.peers.add_page(address as Address, len),
+                _ => log(driver!(cuMemUnmap(address, len))),
             }
             usable
         })
     }
 
     unsafe fn unmap(&self, address: Address, len: usize) -> Result<()> {
-        beside_captures(|| driver!(cuMemUnmap(address as u64, len)))
+        beside_captures(|| driver!(cuMemUnmap(address as u64, len)))?;
+        self.peers.remove_page(address);
+        Ok(())
     }
 
     fn allocate(&self, len: usize) -> Result<Option<Address>> {
@@ -222,6 +229,61 @@ unsafe impl Device for CudaDevice {
                 _ => copies.iter().try_for_each(|&copy| self.copy(copy, stream)),
             }
         }
+    }
+
+    unsafe fn copy_with_peer(
+        &self,
+        copy: Transfer,
+        peer: &dyn Device,
+        stream: RawStream,
+    ) -> Result<()> {
+        let Transfer { direction, to, from, len } = copy;
+        if let (Direction::Within, Some(peer)) =
+            (direction, (peer as &dyn Any).downcast_ref::<Self>())
+            && !beside_captures(|| peer.peers.open(from..from + len, &peer.context, &self.context))?
+        {
+            // The driver goes through the host where it must, and still in stream order.
+            let (own, other) = (self.context.cu_ctx(), peer.context.cu_ctx());
+            return beside_captures(|| {
+                driver!(cuMemcpyPeerAsync(
+                    to as u64,
+                    own,
+                    from as u64,
+                    other,
+                    len,
+                    handle(stream.0)
+                ))
+            });
+        }
+        // SAFETY: the caller vouches for the ranges, and this device can reach both.
+        unsafe { self.copy(copy, stream) }
+    }
+
+    unsafe fn copy_rows(&self, first: Transfer, rows: Rows, stream: RawStream) -> Result<()> {
+        use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST};
+        if rows.count == 1 || rows.to_pitch.max(rows.from_pitch) > LARGEST_PITCH {
+            // SAFETY: the caller vouches for each copy.
+            return rows.copies(first).try_for_each(|copy| unsafe { self.copy(copy, stream) });
+        }
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: if first.direction == Direction::Up { HOST } else { DEVICE },
+            srcHost: os::pointer(first.from).cast(),
+            srcDevice: first.from as u64,
+            srcArray: ptr::null_mut(),
+            srcPitch: rows.from_pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: if first.direction == Direction::Down { HOST } else { DEVICE },
+            dstHost: os::pointer(first.to).cast(),
+            dstDevice: first.to as u64,
+            dstArray: ptr::null_mut(),
+            dstPitch: rows.to_pitch,
+            WidthInBytes: first.len,
+            Height: rows.count,
+        };
+        beside_captures(|| driver!(cuMemcpy2DAsync_v2(&copy, handle(stream.0))))
     }
 
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()> {

@@ -5,6 +5,7 @@ mod gather;
 mod kernel;
 mod load;
 mod page_lock;
+mod peers;
 mod sharing;
 mod slide;
 mod status;
@@ -18,7 +19,10 @@ use cudarc::driver::{CudaContext, CudaStream, sys};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use self::{gather::Gather, page_lock::PageLocked, sharing::Sharing, slide::Slide, status::check};
+use self::{
+    gather::Gather, page_lock::PageLocked, peers::PeerAccess, sharing::Sharing, slide::Slide,
+    status::check,
+};
 pub(crate) use self::{load::device_count, status::error};
 use super::{DeviceInfo, Previous, RawStream};
 use crate::error::{Error, Result};
@@ -32,6 +36,7 @@ pub(crate) struct CudaDevice {
     kernels: ManuallyDrop<Kernels>,
     page_locked: PageLocked,
     sharing: Sharing,
+    peers: PeerAccess,
     /// The streams made here. A caller may keep one alive after the runtime has let go of it.
     streams: Mutex<FxHashMap<RawStream, Arc<CudaStream>>>,
 }
@@ -82,7 +87,8 @@ impl CudaDevice {
         restore(previous);
         let (info, sharing, kernels) = loaded?;
         let (context, kernels) = (ManuallyDrop::new(context), ManuallyDrop::new(kernels));
-        Ok(Self { context, info, kernels, page_locked, sharing, streams: Mutex::default() })
+        let (peers, streams) = Default::default();
+        Ok(Self { context, info, kernels, page_locked, sharing, peers, streams })
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -143,6 +149,7 @@ fn describe(context: &CudaContext) -> Result<DeviceInfo> {
     let info = DeviceInfo {
         name,
         identity: Some(context.ordinal()),
+        family: 0,
         integrated: false,
         memory: Some(memory),
         default_budget: memory,

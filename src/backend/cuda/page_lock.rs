@@ -35,8 +35,8 @@ impl PageLocked {
         }
         let mut at = ptr::null_mut();
         // SAFETY: the pointer is to a live local. The memory is not write-combined, as cudarc's is,
-        // since the host reads downloads.
-        let status = unsafe { sys::cuMemHostAlloc(&mut at, len, 0) };
+        // since the host reads downloads. It is portable, so that any device can copy it.
+        let status = unsafe { sys::cuMemHostAlloc(&mut at, len, sys::CU_MEMHOSTALLOC_PORTABLE) };
         let made = granted("cuMemHostAlloc", status, CUresult::CUDA_ERROR_OUT_OF_MEMORY)?;
         Ok(made.then(|| at.expose_provenance()))
     }
@@ -66,7 +66,8 @@ fn register(len: usize) -> Result<Option<Address>> {
     // SAFETY: the mapping is new, zeroed, `len` bytes long, and this function's alone.
     let status = unsafe {
         team::fault_in(slice::from_raw_parts_mut(start, len));
-        sys::cuMemHostRegister_v2(start.cast(), len, sys::CU_MEMHOSTREGISTER_DEVICEMAP)
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE;
+        sys::cuMemHostRegister_v2(start.cast(), len, flags)
     };
     let Err(error) = check("cuMemHostRegister", status) else { return Ok(Some(address)) };
     // SAFETY: it is a whole mapping, which the driver did not take.

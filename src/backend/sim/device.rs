@@ -1,6 +1,7 @@
 //! A simulated device behind the [`Device`] trait: each call is counted, may be made to fail, and
 //! needs the device's context.
 
+use std::any::Any;
 use std::cell::Cell;
 
 use super::call::Fate;
@@ -32,6 +33,7 @@ impl Simulator {
         let context = self.context(ordinal)?;
         let info = DeviceInfo {
             identity: Some(context),
+            family: context - ordinal,
             integrated: false,
             name: format!("simulated device {ordinal}"),
             memory: Some(settings.memory),
@@ -103,6 +105,14 @@ impl SimDevice {
             }
             body(gpu, conditions)
         })
+    }
+
+    /// The ordinal of a peer, unless it is this device.
+    fn other_ordinal(&self, peer: &dyn Device) -> Option<usize> {
+        (peer as &dyn Any)
+            .downcast_ref::<Self>()
+            .map(|it| it.ordinal)
+            .filter(|&it| it != self.ordinal)
     }
 
     fn obtain(&self, call: Call, kind: Kind, len: usize) -> Result<Option<Address>> {
@@ -215,6 +225,12 @@ unsafe impl Device for SimDevice {
         self.call(Call::Wait, |gpu| gpu.streams.wait(stream, event))
     }
 
+    fn wait_for_peer(&self, stream: RawStream, event: RawEvent, peer: &dyn Device) -> Result<()> {
+        let Some(peer) = self.other_ordinal(peer) else { return self.wait(stream, event) };
+        self.call(Call::Wait, |gpu| gpu.streams.enqueue_on(stream).map(drop))?;
+        self.simulator.lock().perform(peer, Call::Wait, |gpu| gpu.streams.synchronize(event))
+    }
+
     fn is_complete(&self, event: RawEvent) -> Result<bool> {
         self.call_with(Call::IsComplete, |gpu, it| gpu.streams.is_complete(event, it.paused))
     }
@@ -232,6 +248,24 @@ unsafe impl Device for SimDevice {
             return Ok(());
         }
         self.call(Call::Copy, |gpu| gpu.submit(Work::Batch(copies.to_vec()), stream))
+    }
+
+    unsafe fn copy_with_peer(
+        &self,
+        copy: Transfer,
+        peer: &dyn Device,
+        stream: RawStream,
+    ) -> Result<()> {
+        let Some(peer) = self.other_ordinal(peer) else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.copy(copy, stream) };
+        };
+        // A copy in a graph would run after the loan had ended.
+        self.call(Call::Copy, |gpu| {
+            let stream = gpu.streams.enqueue_on(stream)?;
+            gpu.streams.forbid_capture(stream)
+        })?;
+        self.simulator.lock().copy_with_peer(copy, stream, [self.ordinal, peer])
     }
 
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()> {

@@ -20,6 +20,7 @@ mod clock;
 mod device;
 mod gpu;
 mod memory;
+mod peers;
 mod queue;
 mod shadow;
 mod simulator;

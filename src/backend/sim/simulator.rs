@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::call::{Fate, Script};
 use super::gpu::Gpu;
+use super::peers::Loan;
 use super::{Call, Checked, SimulatorBuilder, Stop};
 use crate::backend::fork::Process;
 use crate::error::{Error, Result};
@@ -45,6 +46,7 @@ pub(super) struct State {
     pub(super) gpus: Vec<Gpu>,
     pub(super) script: Script,
     pub(super) paused: bool,
+    pub(super) loans: Vec<Loan>,
     violation: Option<String>,
 }
 
@@ -81,7 +83,8 @@ impl Simulator {
 
     pub(super) fn with(settings: SimulatorBuilder) -> Self {
         let gpus = (0..settings.devices).map(|ordinal| Gpu::new(&settings, ordinal)).collect();
-        let state = State { gpus, script: Script::default(), paused: false, violation: None };
+        let (script, loans) = Default::default();
+        let state = State { gpus, script, paused: false, loans, violation: None };
         Self(Arc::new(Shared { settings, process: Process::current(), state: Mutex::new(state) }))
     }
 
@@ -175,7 +178,9 @@ impl State {
         if let Some(fault) = gpu.fault().filter(|_| !call.survives_fault()) {
             return Err(Error::Fault(fault.clone()));
         }
-        let cause = match body(gpu).and_then(|value| gpu.tidy().map(|()| value)) {
+        let outcome = body(gpu).and_then(|value| gpu.tidy().map(|()| value));
+        self.end_loans();
+        let cause = match outcome {
             Ok(value) => return Ok(value),
             Err(Stop::Failed(error)) => return Err(error),
             Err(Stop::Panic(cause)) => cause,
@@ -185,6 +190,6 @@ impl State {
                 cause
             }
         };
-        Err(Error::Fault(gpu.halt(cause)))
+        Err(Error::Fault(self.gpus[ordinal].halt(cause)))
     }
 }

@@ -19,6 +19,12 @@ pub(super) enum Work {
     Copy(Transfer),
     /// At least one copy, from `copy_many`.
     Batch(Vec<Transfer>),
+    /// One device's side of a copy with a peer. One of the two halves moves the bytes.
+    Half {
+        copy: Transfer,
+        is_target: bool,
+        runs: bool,
+    },
     Zero(Address, usize),
     Kernel {
         inputs: Vec<(Address, usize)>,
@@ -52,6 +58,7 @@ impl Work {
             Self::Copy(Transfer { direction: Direction::Down, .. }) => "a download",
             Self::Copy(_) => "a copy",
             Self::Batch(_) => "a batch of copies",
+            Self::Half { .. } => "a copy with another device",
             Self::Zero(..) => "a fill",
             Self::Kernel { .. } => "a kernel",
         }
@@ -76,6 +83,11 @@ impl Work {
                 Ok(smallvec![source, target])
             }
             Self::Batch(copies) => batch_touches(copies),
+            &Self::Half { copy, is_target, .. } => Ok(Self::Copy(copy)
+                .touches()?
+                .into_iter()
+                .filter(|it| it.write == is_target)
+                .collect()),
             &Self::Zero(address, len) => {
                 Ok(smallvec![Touch::new(address, len, Side::Device, true)?])
             }
@@ -100,14 +112,15 @@ impl Work {
     /// # Safety
     ///
     /// [`touches`](Self::touches) succeeded, and its ranges are host memory that nothing else is
-    /// using in a way that conflicts.
+    /// using in a way that conflicts. For a half that runs, so are those of the other half.
     pub(super) unsafe fn run(&self) -> Checked<()> {
         // SAFETY: the caller vouches for the ranges. `ptr::copy` allows overlap, and `touches` lets
         // no output of a kernel overlap another of its ranges.
         unsafe {
             let copy = |it: &Transfer| ptr::copy(os::pointer(it.from), os::pointer(it.to), it.len);
             match self {
-                Self::Copy(one) => copy(one),
+                Self::Copy(one) | Self::Half { copy: one, runs: true, .. } => copy(one),
+                Self::Half { .. } => {}
                 Self::Batch(copies) => copies.iter().for_each(copy),
                 &Self::Zero(address, len) => os::pointer(address).write_bytes(0, len),
                 Self::Kernel { inputs, outputs, body } => {

@@ -79,7 +79,8 @@ impl Ladder {
         // Only a shortage's victims are brought back, and not what the program has sent away
         // itself.
         let is_wanted = |state: &ArrayState| {
-            state.spilled_bytes() == len
+            state.is_quick_to_load()
+                && state.capacity == len
                 && state.extras.as_ref().is_some_and(|extras| extras.evicted_in.is_some())
         };
         let Some(header) = memory.table.get(index).filter(|header| is_wanted(&header.lock()))

@@ -154,6 +154,11 @@ impl HostPool {
         ledger.pageable.is_empty() || !ledger.pageable.contains(&ledger.space.base(address))
     }
 
+    /// Cuts a block that this pool handed out after `len` bytes, and returns the rest if there is any.
+    pub(crate) fn split(&self, fenced: &mut Fenced, len: usize) -> Option<Fenced> {
+        self.ledger.lock().space.split_block(fenced, len)
+    }
+
     pub(crate) fn give(&self, returned: Fenced) {
         let mut ledger = self.ledger.lock();
         ledger.returned_bytes += returned.block.len;

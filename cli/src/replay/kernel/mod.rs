@@ -1,6 +1,6 @@
 //! What stands in for a logged kernel, on each back end.
 
-use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaFunction, LaunchConfig};
 use cudarc::nvrtc::Ptx;
 use gpugc::sim::SimLaunch;
 use gpugc::{Backend, Runtime, Stream};

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{
-    CudaContext, CudaFunction, CudaSlice, DevicePtr, DriverError, LaunchConfig, PushKernelArg,
-};
+use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, DevicePtr, DriverError, LaunchConfig};
 use cudarc::nvrtc::Ptx;
 use gpugc::{ReadGuard, Stream, WriteGuard};
 

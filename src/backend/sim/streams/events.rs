@@ -79,10 +79,21 @@ impl Streams {
         }
     }
 
-    pub(in crate::backend::sim) fn synchronize(&mut self, event: RawEvent) -> Checked<()> {
-        if let Some(Event::At(point)) = self.events.get(&event) {
-            self.queue.finish(point.job)?;
+    /// Runs the work before an event, without the host learning of it.
+    pub(in crate::backend::sim) fn run_up_to(&mut self, event: RawEvent) -> Checked<()> {
+        match self.events.get(&event) {
+            Some(Event::At(point)) => self.queue.finish(point.job),
+            _ => Ok(()),
         }
+    }
+
+    /// Whether the host knows that the work before an event has finished.
+    pub(in crate::backend::sim) fn is_known(&self, event: RawEvent) -> bool {
+        !matches!(self.events.get(&event), Some(Event::At(it)) if !self.components.knows_all(&it.clock))
+    }
+
+    pub(in crate::backend::sim) fn synchronize(&mut self, event: RawEvent) -> Checked<()> {
+        self.run_up_to(event)?;
         self.is_complete(event, true).map(drop)
     }
 }

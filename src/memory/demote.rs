@@ -1,0 +1,101 @@
+//! Moves the oldest spills from the host's memory to the disk.
+//!
+//! A chunk is copied out under its array's lock, and written with no lock held. It replaces its
+//! piece only if the array still has that spill afterwards. So nothing waits for the disk but the
+//! thread that needs the room, and a write that fails loses nothing.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::DeviceState;
+use super::header::ArrayHeader;
+use super::state::ArrayState;
+use crate::error::Result;
+use crate::log::event;
+use crate::shim::sleep;
+use crate::spill::{Found, Spill, read_piece};
+use crate::tuning::{COPY_CHUNK, LONGEST_NAP};
+
+enum Progress {
+    Demoted,
+    SpillIsDone,
+    DiskIsFull,
+}
+
+impl DeviceState {
+    /// Brings the host's spills down to their limit, as far as the disk has room. Returns whether
+    /// they were over it and have shrunk. The caller holds no lock.
+    pub(crate) fn demote_spills(&self) -> Result<bool> {
+        let (spills, demoting) = (&self.spills, &self.traffic.demoting);
+        let (mut buffer, mut shrunk) = (Vec::new(), false);
+        while spills.has_disk() && spills.is_overdrawn() {
+            let Some((serial, owner)) = spills.take_oldest() else {
+                if demoting.load(Relaxed) == 0 {
+                    break;
+                }
+                sleep(LONGEST_NAP);
+                shrunk = !spills.is_overdrawn();
+                continue;
+            };
+            let Some(header) = self.table.get(owner) else { continue };
+            demoting.fetch_add(1, Relaxed);
+            let progress = header.demote_chunk(serial, &mut buffer);
+            if spill_of(&mut header.lock_settled(), serial).is_some_and(is_partly_on_host) {
+                spills.set_owner(serial, owner);
+            }
+            demoting.fetch_sub(1, Relaxed);
+            match progress? {
+                Progress::Demoted => shrunk = true,
+                Progress::SpillIsDone => {}
+                Progress::DiskIsFull => break,
+            }
+        }
+        Ok(shrunk)
+    }
+}
+
+fn spill_of(state: &mut ArrayState, serial: u64) -> Option<&mut Spill> {
+    state.residency.spill_mut().filter(|spill| spill.serial == serial)
+}
+
+fn is_partly_on_host(spill: &mut Spill) -> bool {
+    spill.first_on_host().is_some()
+}
+
+impl ArrayHeader {
+    fn demote_chunk(&self, serial: u64, buffer: &mut Vec<u8>) -> Result<Progress> {
+        let (memory, order) = (&*self.memory, &self.memory.order);
+        let Some(mut extent) = memory.spills.take_extent(COPY_CHUNK) else {
+            return Ok(Progress::DiskIsFull);
+        };
+        let offset = loop {
+            let mut state = self.lock_settled();
+            if spill_of(&mut state, serial).is_none() {
+                return Ok(Progress::SpillIsDone);
+            }
+            // A resident array is better spilled again than read from the disk.
+            state.residency.drop_clean_spill(memory);
+            let Some(spill) = spill_of(&mut state, serial) else { return Ok(Progress::Demoted) };
+            let Some(piece) = spill.first_on_host() else { return Ok(Progress::SpillIsDone) };
+            extent.truncate(piece.len());
+            let (_, Found::Host(address, fences)) = spill.find(piece.clone()) else {
+                return Ok(Progress::SpillIsDone);
+            };
+            order.prune(fences);
+            if fences.is_empty() {
+                buffer.resize(if order.driver.info().backed { extent.len() } else { 0 }, 0);
+                // SAFETY: the fences have passed, and the lock keeps the piece as it is.
+                unsafe { read_piece(address, buffer, order) }?;
+                break piece.start;
+            }
+            let unfinished = fences.clone();
+            drop(state);
+            order.finish_all(&unfinished)?;
+        };
+        extent.write(buffer)?;
+        event!(DEBUG, "evict/disk", bytes = extent.len());
+        if let Some(spill) = spill_of(&mut self.lock_settled(), serial) {
+            memory.spills.demote(spill, offset, extent);
+        }
+        Ok(Progress::Demoted)
+    }
+}
