@@ -468,6 +468,9 @@ pub(crate) const DISK_SLACK_SHARE: usize = 8;
 /// An awaited ticket is polled again after one part in this many of the time that it has waited.
 pub(crate) const TICKET_NAP_SHARE: u32 = 16;
 
+/// A thread that is waiting for a guard looks for requests to collect this often.
+pub(crate) const WAITERS_NAP: Duration = Duration::from_millis(10);
+
 /// A call gives up after this many conflicts in a row that were over by the time it looked.
 pub(crate) const MOST_VANISHED_CONFLICTS: usize = 1000;
 

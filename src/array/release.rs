@@ -111,6 +111,6 @@ impl<T: Pod> Array<T> {
             return Err(Error::Freed);
         }
         let is_gone = memory.evict(&self.handle)?;
-        memory.demote_spills().map(|_| is_gone)
+        memory.demote_spills().map(|()| is_gone)
     }
 }

@@ -180,7 +180,8 @@ impl<'a> Launch<'a> {
     /// # Safety
     ///
     /// The arguments match the kernel's parameters, and the kernel stays within its guards' ranges
-    /// and writes only through write guards.
+    /// and writes only through write guards and mutable slices. A graph keeps no slice alive or in
+    /// order, so in a capture that is the caller's task for as long as the graph is launched.
     #[inline]
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
         if self.wrong_stream {

@@ -4,15 +4,13 @@
 //! piece only if the array still has that spill afterwards. So nothing waits for the disk but the
 //! thread that needs the room, and a write that fails loses nothing.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::DeviceState;
 use super::header::ArrayHeader;
 use super::state::ArrayState;
 use crate::error::Result;
 use crate::log::event;
 use crate::shim::sleep;
-use crate::spill::{Found, Spill, read_piece};
+use crate::spill::{Found, Oldest, Spill, read_piece};
 use crate::tuning::{COPY_CHUNK, LONGEST_NAP};
 
 enum Progress {
@@ -22,34 +20,39 @@ enum Progress {
 }
 
 impl DeviceState {
-    /// Brings the host's spills down to their limit, as far as the disk has room. Returns whether
-    /// they were over it and have shrunk. The caller holds no lock.
-    pub(crate) fn demote_spills(&self) -> Result<bool> {
-        let (spills, demoting) = (&self.spills, &self.traffic.demoting);
-        let (mut buffer, mut shrunk) = (Vec::new(), false);
+    /// Brings the host's spills down to their limit, as far as the disk has room. The caller holds no
+    /// lock.
+    pub(crate) fn demote_spills(&self) -> Result<()> {
+        self.demote_for_retry(self.spills.put_off()).map(drop)
+    }
+
+    /// As [`demote_spills`](Self::demote_spills), after an eviction that failed.
+    ///
+    /// Returns whether that is worth another try. `put_off` is the
+    /// [count](crate::spill::Spills::put_off) from before it.
+    pub(crate) fn demote_for_retry(&self, put_off: u64) -> Result<bool> {
+        let (spills, mut buffer, mut shrunk) = (&self.spills, Vec::new(), false);
         while spills.has_disk() && spills.is_overdrawn() {
-            let Some((serial, owner)) = spills.take_oldest() else {
-                if demoting.load(Relaxed) == 0 {
-                    break;
+            let (serial, owner, _unlisted) = match spills.take_oldest() {
+                Oldest::Spill(serial, owner, unlisted) => (serial, owner, unlisted),
+                Oldest::InOtherHands if spills.has_room_on_disk() => {
+                    sleep(LONGEST_NAP);
+                    continue;
                 }
-                sleep(LONGEST_NAP);
-                shrunk = !spills.is_overdrawn();
-                continue;
+                _ => return Ok(shrunk),
             };
             let Some(header) = self.table.get(owner) else { continue };
-            demoting.fetch_add(1, Relaxed);
             let progress = header.demote_chunk(serial, &mut buffer);
             if spill_of(&mut header.lock_settled(), serial).is_some_and(is_partly_on_host) {
                 spills.set_owner(serial, owner);
             }
-            demoting.fetch_sub(1, Relaxed);
             match progress? {
                 Progress::Demoted => shrunk = true,
                 Progress::SpillIsDone => {}
-                Progress::DiskIsFull => break,
+                Progress::DiskIsFull => return Ok(shrunk),
             }
         }
-        Ok(shrunk)
+        Ok(shrunk || spills.put_off() != put_off)
     }
 }
 

@@ -188,8 +188,11 @@ impl Later {
         let order = &target.memory.order;
         match self {
             Self::Stored(stored) => {
-                order.end_batch(target.link.id)?;
-                upload_stored(target.memory, &stored, target.address, target.link.id)
+                let upload =
+                    || upload_stored(target.memory, &stored, target.address, target.link.id);
+                let queued = order.end_batch(target.link.id).and_then(|()| upload());
+                stored.release();
+                queued
             }
             Self::Window(window, start) => window.header.copy_to(start..start + len, target),
             Self::Array(index, start) => {
@@ -284,7 +287,11 @@ impl ArrayHeader {
             order.finish_all(&unfinished)?;
         };
         match later {
-            Later::Stored(stored) => Team::with(len, |team| stored.read(0, &mut to[..len], team))?,
+            Later::Stored(stored) => {
+                let read = Team::with(len, |team| stored.read(0, &mut to[..len], team));
+                stored.release();
+                read?;
+            }
             Later::Window(window, offset) => return Ok((len, Unread::InWindow(window, offset))),
             Later::Zeros | Later::Nothing | Later::Array(..) => to[..len].fill(0),
         }

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::residency::Backing;
 use super::{ArrayHeader, DeviceState, Pool};
 use crate::error::{Error, Result};
-use crate::log;
 use crate::space::HostUsage;
 use crate::spill::Stored;
 
@@ -48,13 +47,22 @@ impl DeviceState {
 
     /// Spills that only save a later copy make way for it.
     fn evict_block(&self, header: &ArrayHeader) -> Result<bool> {
+        let evict_once = || {
+            let mut state = header.lock_settled();
+            state.evict(0, self)?.into_iter().for_each(|block| self.give_up(block, None));
+            Ok(state.block().is_none())
+        };
         let evict = || {
             if header.lock().is_dirty() {
                 self.demote_spills()?;
             }
-            let mut state = header.lock_settled();
-            state.evict(0, self)?.into_iter().for_each(|block| self.give_up(block, None));
-            Ok(state.block().is_none())
+            loop {
+                let put_off = self.spills.put_off();
+                match evict_once() {
+                    Err(Error::OutOfHostMemory { .. }) if self.demote_for_retry(put_off)? => {}
+                    evicted => return evicted,
+                }
+            }
         };
         match evict() {
             Err(error @ Error::OutOfHostMemory { .. }) => {
@@ -97,11 +105,19 @@ impl DeviceState {
 }
 
 impl Backing {
+    pub(super) fn has_host_data(&self) -> bool {
+        match self {
+            Self::Original(data) => data.host_bytes() > 0,
+            Self::Windows(windows) => windows.base.as_ref().is_some_and(Self::has_host_data),
+            _ => false,
+        }
+    }
+
     pub(super) fn release(self, memory: &DeviceState) {
         match self {
             Self::Original(data) => {
                 memory.traffic.host_data.now.fetch_sub(data.host_bytes(), Relaxed);
-                log::emit(move || drop(data));
+                data.release();
             }
             Self::Spill(spill) => memory.spills.release(*spill),
             Self::Windows(windows) => windows.base.into_iter().for_each(|it| it.release(memory)),

@@ -170,6 +170,7 @@ impl ArrayState {
     /// `overdraft` bytes past the limit.
     pub(crate) fn write_back(&mut self, overdraft: usize, memory: &DeviceState) -> Result<()> {
         if self.is_dirty() && self.borrows.is_empty() {
+            let _unlisted = memory.spills.expect_spill();
             let spill = self.copy_to_spill(overdraft, memory)?;
             memory.spills.set_owner(spill.serial, self.index);
             if let Residency::Device(_, contents) = &mut self.residency {

@@ -44,7 +44,9 @@ pub(crate) use self::host_buffer::{HostBuffer, chunk_len, upload_slice};
 use self::host_data::HostDataBytes;
 pub(crate) use self::pool::Pool;
 use self::reloads::Reloads;
-pub(crate) use self::request::{ArrayUse, BlockAllocator, Effort, Request, Uses, WaitState};
+pub(crate) use self::request::{
+    ArrayUse, BlockAllocator, Effort, RangeLocks, Request, Uses, WaitState,
+};
 pub(crate) use self::residency::{Contents, Residency};
 pub(crate) use self::state::{Announcement, ArrayState, FastPathState};
 pub(crate) use self::values::StepHandle;
@@ -138,8 +140,6 @@ pub(crate) struct Traffic {
     pub(crate) full_collections: AtomicU64,
     /// The uploads that are being queued now. Only a hint, so loom need not see it.
     pub(crate) loading: std::sync::atomic::AtomicUsize,
-    /// The threads that are writing spills to the disk. Also only a hint.
-    demoting: std::sync::atomic::AtomicUsize,
 }
 
 impl DeviceState {

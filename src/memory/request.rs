@@ -26,6 +26,9 @@ pub(crate) trait BlockAllocator: Send + Sync {
 
     /// Starts the copies that the policy expects to be needed. The caller holds no lock.
     fn work_ahead(&self);
+
+    /// Runs the collections that other threads have asked of this one. The caller holds no lock.
+    fn collect_if_asked(&self);
 }
 
 /// The arrays of one call for guards, which as a rule are those of one kernel.
@@ -67,6 +70,13 @@ pub(crate) struct Request<'a, 'm> {
     pub(crate) returning: usize,
 }
 
+impl Request<'_, '_> {
+    /// Whether the call goes on if this fails, so that nobody sees the error.
+    pub(crate) fn is_tentative(&self) -> bool {
+        self.effort == Effort::Brief || self.wait.range_locks == RangeLocks::InTheWay
+    }
+}
+
 /// How long one public call has waited, and its place in the queue.
 pub(crate) struct WaitState<'m> {
     memory: &'m DeviceState,
@@ -74,12 +84,23 @@ pub(crate) struct WaitState<'m> {
     pub(crate) waiting_since: Option<Instant>,
     /// The stream's own, in place of the runtime's.
     pub(crate) patience: Option<Duration>,
+    pub(crate) range_locks: RangeLocks,
+}
+
+/// A call must not wait for memory while it has ranges locked, since that memory's holder may be
+/// waiting for those.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RangeLocks {
+    None,
+    Held,
+    /// A request has failed that would otherwise have waited.
+    InTheWay,
 }
 
 impl<'m> WaitState<'m> {
     #[inline]
     pub(crate) fn new(memory: &'m DeviceState, patience: Option<Duration>) -> Self {
-        Self { memory, turn: None, waiting_since: None, patience }
+        Self { memory, turn: None, waiting_since: None, patience, range_locks: RangeLocks::None }
     }
 
     /// Waits for admission, unless this thread holds a guard or a turn. Those ahead of it in the

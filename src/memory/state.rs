@@ -116,7 +116,7 @@ impl ArrayState {
         self.residency.block()
     }
 
-    /// The bytes that loading it would bring back from a spill.
+    /// The bytes that loading it would bring back from spills, or for one with windows, at most.
     pub(crate) fn spilled_bytes(&self) -> usize {
         match &self.residency {
             Residency::Elsewhere(Backing::Spill(_) | Backing::Windows(_)) => self.capacity,
@@ -127,6 +127,11 @@ impl ArrayState {
     /// Whether it is off the device, and loading it only takes queueing copies.
     pub(crate) fn is_quick_to_load(&self) -> bool {
         matches!(&self.residency, Residency::Elsewhere(Backing::Spill(it)) if it.is_all_on_host())
+    }
+
+    /// Whether it holds data in the host's memory that the caller gave.
+    pub(crate) fn is_host_data(&self) -> bool {
+        self.residency.backing().is_some_and(Backing::has_host_data)
     }
 
     /// Whether it is off the device, and can be read there.

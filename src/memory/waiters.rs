@@ -8,7 +8,7 @@
 //! blockers through the other waiters before it sleeps, and gives up if that leads back to itself.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -19,7 +19,7 @@ use super::{ArrayHeader, DeviceState};
 use crate::shim::{Condvar, ParkingGuard, ParkingMutex, now};
 use crate::sync::{Rank, Ranked, assert_no_lock_is_held};
 use crate::thread::{self, ThreadHold, ThreadId};
-use crate::tuning::DEFAULT_PATIENCE;
+use crate::tuning::WAITERS_NAP;
 
 /// One range that a call needs.
 #[derive(Clone)]
@@ -44,6 +44,7 @@ impl Wanted {
         let state = self.header.lock();
         let overlapping = state.borrows.clashing(self.range.clone(), self.writes);
         let is_loaded = state.block().is_some() && !state.residency.is_unloaded();
+        // A pin waits only for the runtime's own work, and for a write that has yet to load the array.
         let direct = overlapping
             .filter(|it| !self.is_pin || !is_loaded && it.writes || it.holder.is_foreign_work());
         let writers =
@@ -112,6 +113,12 @@ pub(crate) struct Blocked<'m> {
     guards_began: Instant,
 }
 
+enum Outcome {
+    Slept,
+    MayTry,
+    GiveUp,
+}
+
 impl<'m> Blocked<'m> {
     pub(crate) fn new(memory: &'m DeviceState, wanted: Arc<[Wanted]>, limits: Limits) -> Self {
         let waiter = Waiter { thread: thread::id(), wanted: Arc::clone(&wanted), is_asleep: false };
@@ -130,29 +137,38 @@ impl<'m> Blocked<'m> {
     /// Waits until the call is worth trying. Returns whether it had to, or `None` to give up.
     pub(crate) fn wait(&mut self) -> Option<bool> {
         assert_no_lock_is_held();
-        let (waiters, me, mut slept) = (&*self.memory.waiters, thread::id(), false);
-        waiters.with_queue(|queue| {
-            loop {
-                let blockers = blockers(&self.wanted);
-                let own = self.position(queue);
-                // Those ahead could be waiting for this thread's guards, or for an outer call of its.
-                let may_defer = !ThreadHold::any() && queue[..own].iter().all(|it| it.thread != me);
-                let conflicts = |it: &Wanted| self.wanted.iter().any(|own| own.conflicts_with(it));
-                let defers =
-                    may_defer && queue[..own].iter().any(|it| it.wanted.iter().any(conflicts));
-                let left = self.time_left(&blockers);
-                if blockers.is_empty() && (!defers || left.is_zero()) {
-                    return Some(slept);
-                }
-                if left.is_zero() || leads_back(&blockers, queue) {
-                    return None;
-                }
-                queue[own].is_asleep = true;
-                waiters.changed.wait_until(queue, now() + left.min(DEFAULT_PATIENCE));
-                let own = self.position(queue);
-                (queue[own].is_asleep, slept) = (false, true);
+        let mut slept = false;
+        loop {
+            match self.memory.waiters.with_queue(|queue| self.sleep_if_blocked(queue)) {
+                Outcome::Slept => slept = true,
+                Outcome::MayTry => return Some(slept),
+                Outcome::GiveUp => return None,
             }
-        })
+            // A guard's holder may be short of the memory that this thread's garbage has.
+            if let Some(allocator) = self.memory.allocator.get().and_then(Weak::upgrade) {
+                allocator.collect_if_asked();
+            }
+        }
+    }
+
+    fn sleep_if_blocked(&mut self, queue: &mut ParkingGuard<Vec<Waiter>>) -> Outcome {
+        let (blockers, own, me) = (blockers(&self.wanted), self.position(queue), thread::id());
+        // Those ahead could be waiting for this thread's guards, or for an outer call of its.
+        let may_defer = !ThreadHold::any() && queue[..own].iter().all(|it| it.thread != me);
+        let conflicts = |it: &Wanted| self.wanted.iter().any(|own| own.conflicts_with(it));
+        let defers = may_defer && queue[..own].iter().any(|it| it.wanted.iter().any(conflicts));
+        let left = self.time_left(&blockers);
+        if blockers.is_empty() && (!defers || left.is_zero()) {
+            return Outcome::MayTry;
+        }
+        if left.is_zero() || leads_back(&blockers, queue) {
+            return Outcome::GiveUp;
+        }
+        queue[own].is_asleep = true;
+        self.memory.waiters.changed.wait_until(queue, now() + left.min(WAITERS_NAP));
+        let own = self.position(queue);
+        queue[own].is_asleep = false;
+        Outcome::Slept
     }
 
     fn time_left(&mut self, blockers: &[Holder]) -> Duration {

@@ -134,10 +134,10 @@ impl Windows {
         owners.chain(self.replicas.unsorted_values())
     }
 
-    /// The window that owns all of a range, and whether it is resident.
-    fn sole_owner(&self, range: &Range<usize>) -> Option<(&Arc<Window>, bool)> {
+    /// The window that owns all of a range.
+    fn sole_owner(&self, range: &Range<usize>) -> Option<&Arc<Window>> {
         match self.owners.get_key_value(&range.start)? {
-            (owned, Owner::Window(it)) if range.end <= owned.end => Some((it, it.is_resident())),
+            (owned, Owner::Window(it)) if range.end <= owned.end => Some(it),
             _ => None,
         }
     }
@@ -274,14 +274,17 @@ impl ArrayState {
 
     /// A window for a range that the caller has locked, and whether it is new. A new one belongs to
     /// the array only once it has been [filled](Self::keep_replica) or [written](Self::note_write).
+    ///
+    /// An old window may cover more than the range, unless `exact`.
     pub(crate) fn window_for(
         &mut self,
         array: &ArrayHeader,
         range: &Range<usize>,
         intent: Intent,
+        exact: bool,
     ) -> (Arc<Window>, bool) {
         self.split();
-        match self.known_window(range, intent, &array.memory) {
+        match self.reuse_window(range, intent, exact, &array.memory) {
             Some(known) => (known, false),
             None => {
                 let label = self.extras.as_ref().and_then(|extras| extras.label.clone());
@@ -290,16 +293,23 @@ impl ArrayState {
         }
     }
 
-    fn known_window(
+    /// An old window that will do. A replica that is to be written becomes the owner of all its range,
+    /// which changes no byte, and so does no harm if the call then backs out.
+    fn reuse_window(
         &mut self,
         range: &Range<usize>,
         intent: Intent,
+        exact: bool,
         memory: &DeviceState,
     ) -> Option<Arc<Window>> {
         let Self { residency, borrows, capacity, .. } = self;
         let Residency::Elsewhere(Backing::Windows(windows)) = residency else { return None };
-        let owner = windows.sole_owner(range).map(|(it, is_resident)| (it.clone(), is_resident));
-        let replica = windows.resident_replica(range);
+        let suits = |window: &Window| !exact || window.range == *range;
+        let owner = windows
+            .sole_owner(range)
+            .filter(|it| suits(it))
+            .map(|it| (it.clone(), it.is_resident()));
+        let replica = windows.resident_replica(range).filter(|it| suits(it));
         if intent != Intent::Read {
             windows.forget_replicas(range);
         }

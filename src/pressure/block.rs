@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Ladder;
 use super::ladder::{Attempt, Demand, Remedy};
 use crate::error::{Error, Result};
-use crate::memory::{BlockAllocator, Effort, Request, Uses};
+use crate::memory::{BlockAllocator, Effort, RangeLocks, Request, Uses};
 use crate::shim::sleep;
 use crate::space::Fenced;
 use crate::tuning::{LONGEST_NAP, SHORTEST_NAP};
@@ -23,6 +23,10 @@ impl BlockAllocator for Ladder {
         self.memory.driver().in_cleanup(self.copy_ahead());
     }
 
+    fn collect_if_asked(&self) {
+        self.collectors.answer(self.memory.driver());
+    }
+
     fn obtain(&self, request: &mut Request) -> Result<Fenced> {
         let busy_bytes = match self.take_free_space(request)? {
             Ok(found) => return Ok(found),
@@ -31,10 +35,10 @@ impl BlockAllocator for Ladder {
         let mut attempt = Attempt::new(request.len);
         let found =
             self.walk(&mut BlockDemand { ladder: self, request, busy_bytes }, &mut attempt)?;
-        found.ok_or_else(|| match request.effort {
-            // Nobody sees this error, so it is not worth a visit to every array.
-            Effort::Brief => Error::OutOfMemory(Box::new(attempt.report)),
-            _ => self.out_of_memory(attempt),
+        found.ok_or_else(|| match request.is_tentative() {
+            // The error is not worth a visit to every array.
+            true => Error::OutOfMemory(Box::new(attempt.report)),
+            false => self.out_of_memory(attempt),
         })
     }
 }
@@ -89,6 +93,10 @@ impl Demand for BlockDemand<'_, '_, '_> {
         if wait.waiting_since.is_some_and(|since| since.elapsed() >= patience) {
             return false;
         }
+        if wait.range_locks != RangeLocks::None && !patience.is_zero() {
+            wait.range_locks = RangeLocks::InTheWay;
+            return false;
+        }
         if for_guards {
             ladder.memory.admission.note_wait();
             wait.queue();
@@ -99,7 +107,7 @@ impl Demand for BlockDemand<'_, '_, '_> {
         if let Some(turn) = wait.turn.as_ref().filter(|_| for_guards && waited < patience / 2) {
             turn.renew();
         }
-        ladder.collectors.answer(ladder.memory.driver());
+        ladder.collect_if_asked();
         sleep((waited / 4).clamp(SHORTEST_NAP, LONGEST_NAP));
         true
     }

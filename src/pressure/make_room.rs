@@ -23,13 +23,15 @@ impl Ladder {
         attempt: &mut Attempt,
         mut evict: impl FnMut(&mut Attempt) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        let mut demoted = self.memory.demote_spills();
+        let memory = &*self.memory;
+        let mut demoted = memory.demote_spills().map(|()| false);
         loop {
+            let put_off = memory.spills.put_off();
             // Arrays that need no spill can go even if the disk has failed.
             if let Some(done) = evict(attempt)? {
                 return Ok(Some(done));
             }
-            demoted = demoted.and_then(|_| self.memory.demote_spills());
+            demoted = demoted.and_then(|_| memory.demote_for_retry(put_off));
             match demoted {
                 Ok(true) => {}
                 Ok(false) => return Ok(None),

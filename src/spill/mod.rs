@@ -36,14 +36,41 @@ pub(crate) struct Spills {
     /// The bytes on the host that count against the limit.
     counted: AtomicUsize,
     serials: AtomicU64,
-    /// With a disk, the arrays whose spills have pieces on the host, by the spills' serials.
-    to_demote: Mutex<BTreeMap<u64, ArrayIndex>>,
+    /// How many spills have been refused only because others had yet to be demoted.
+    put_off: AtomicU64,
+    to_demote: Mutex<ToDemote>,
+}
+
+/// With a disk, the spills that have pieces on the host.
+#[derive(Default)]
+struct ToDemote {
+    /// Their arrays, by the spills' serials.
+    listed: BTreeMap<u64, ArrayIndex>,
+    unlisted: usize,
+}
+
+/// Stands for a spill that is off the list while it is being made or demoted.
+pub(crate) struct Unlisted<'s>(&'s Spills);
+
+impl Drop for Unlisted<'_> {
+    fn drop(&mut self) {
+        self.0.to_demote.lock().unlisted -= 1;
+    }
+}
+
+/// What there is to demote.
+pub(crate) enum Oldest<'s> {
+    /// Its serial and its array. No other thread gets it unless it is given an owner again.
+    Spill(u64, ArrayIndex, Unlisted<'s>),
+    InOtherHands,
+    Nothing,
 }
 
 impl Spills {
     pub(crate) fn new(limit: usize, disk: Option<Arc<Disk>>, slack: usize) -> Self {
         let (host, to_demote) = (HostTier::new(limit), Mutex::with_default(Rank::ToDemote));
-        Self { host, disk, limit, slack, counted: 0.into(), serials: 0.into(), to_demote }
+        let (counted, serials, put_off) = Default::default();
+        Self { host, disk, limit, slack, counted, serials, put_off, to_demote }
     }
 
     /// The limits of both tiers together.
@@ -87,7 +114,9 @@ impl Spills {
             let room = if is_demotable { on_disk } else { 0 }.saturating_add(overdraft);
             Some(counted + len).filter(|&sum| sum <= self.limit.saturating_add(room))
         };
-        if self.counted.fetch_update(Relaxed, Relaxed, admit).is_err() {
+        if let Err(counted) = self.counted.fetch_update(Relaxed, Relaxed, admit) {
+            let would_fit = counted + len <= self.limit.saturating_add(on_disk);
+            self.put_off.fetch_add(would_fit.into(), Relaxed);
             let cause = match self.disk {
                 Some(_) if on_disk < len => "the spill limit and the disk's limit are reached",
                 _ => "the spill limit is reached",
@@ -118,7 +147,7 @@ impl Spills {
     /// A drop may call this, so it does not wait.
     pub(crate) fn release(&self, spill: Spill) {
         if self.has_disk() {
-            self.to_demote.lock().remove(&spill.serial);
+            self.to_demote.lock().listed.remove(&spill.serial);
         }
         spill.pieces.into_iter().for_each(|piece| self.release_piece(piece, spill.is_exempt));
     }
@@ -140,14 +169,32 @@ impl Spills {
     /// Says which array to look in when it is this spill's turn to be demoted.
     pub(crate) fn set_owner(&self, serial: u64, owner: ArrayIndex) {
         if self.has_disk() {
-            self.to_demote.lock().insert(serial, owner);
+            self.to_demote.lock().listed.insert(serial, owner);
         }
     }
 
-    /// The serial and the array of the oldest spill that has pieces on the host. No other thread gets
-    /// it unless it is given an owner again.
-    pub(crate) fn take_oldest(&self) -> Option<(u64, ArrayIndex)> {
-        self.to_demote.lock().pop_first()
+    /// Call it before making a spill, so that a thread that needs the room knows to wait.
+    pub(crate) fn expect_spill(&self) -> Option<Unlisted<'_>> {
+        self.has_disk().then(|| {
+            self.to_demote.lock().unlisted += 1;
+            Unlisted(self)
+        })
+    }
+
+    pub(crate) fn take_oldest(&self) -> Oldest<'_> {
+        let mut spills = self.to_demote.lock();
+        match spills.listed.pop_first() {
+            Some((serial, owner)) => {
+                spills.unlisted += 1;
+                Oldest::Spill(serial, owner, Unlisted(self))
+            }
+            None if spills.unlisted > 0 => Oldest::InOtherHands,
+            None => Oldest::Nothing,
+        }
+    }
+
+    pub(crate) fn put_off(&self) -> u64 {
+        self.put_off.load(Relaxed)
     }
 
     /// Up to `len` bytes of the disk. `None` at its limit.

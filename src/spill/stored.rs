@@ -21,6 +21,11 @@ pub(crate) enum Stored {
 }
 
 impl Stored {
+    /// Drops it once no lock is held, since that may run the caller's destructor.
+    pub(crate) fn release(self) {
+        crate::log::emit(move || drop(self));
+    }
+
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Memory(bytes) => bytes.len(),

@@ -134,6 +134,9 @@ fn obtain_missing<'m>(
             continue;
         }
         all_len += state.capacity;
+        if all_len > memory.budget() {
+            return Ok(None);
+        }
         if state.block().is_none() {
             missing.push((header.index, state.capacity));
             (len, returning) = (len + state.capacity, returning + state.spilled_bytes());

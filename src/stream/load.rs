@@ -40,8 +40,8 @@ impl StreamState {
             if state.is_dropped() {
                 return Err(Error::dropped());
             }
-            // An array that is being written through windows cannot be loaded.
-            if state.block().is_some() || state.capacity == 0 || state.borrows.may_write() {
+            // A guard on a window would hold the whole block in place, or write behind its back.
+            if state.block().is_some() || state.capacity == 0 || !state.borrows.is_empty() {
                 return Ok(());
             }
             if let Some(fenced) = granted.block.take() {
@@ -67,7 +67,7 @@ impl StreamState {
         memory.with_log(|log, driver| match obtained {
             _ if thread::is_recomputing() => {}
             Ok(_) => log.allocated(request.owner, request.len, self.id(), driver),
-            Err(_) if request.effort == Effort::Brief => {}
+            Err(_) if request.is_tentative() => {}
             Err(_) => log.failed(request.len, self.id(), driver),
         });
         obtained

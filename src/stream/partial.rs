@@ -5,17 +5,21 @@
 //! the array would, it is loaded whole, provided that this evicts nothing. If the call does not fit
 //! one way, it tries the other.
 
+use std::mem::replace;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
 use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, ArrayState, Intent, Window};
+use crate::memory::{ArrayHeader, ArrayState, Intent, RangeLocks, Request, WaitState, Window};
 use crate::space::ALIGNMENT;
 use crate::thread::ThreadHold;
+
+const TRIES_WITHOUT_WAITING: usize = 16;
 
 /// Keeps conflicting guards off a range of an array, without making it resident.
 pub(crate) struct RangeLock {
@@ -32,7 +36,12 @@ impl RangeLock {
     /// A lock for a write through windows. `None` if the array must be guarded whole.
     pub(crate) fn for_windows(want: &BorrowRequest) -> Result<Option<Self>> {
         let state = &mut *want.header.lock_settled();
-        can_split(want.header, state, true).then(|| Self::under_lock(want, state)).transpose()
+        if !can_split(want.header, state, true) {
+            return Ok(None);
+        }
+        // A plain spill could be prefetched under the lock.
+        state.split();
+        Self::under_lock(want, state).map(Some)
     }
 
     fn under_lock(want: &BorrowRequest, state: &mut ArrayState) -> Result<Self> {
@@ -71,6 +80,7 @@ pub(super) type WindowUses = Vec<Option<WindowUse>>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Plan {
     Cheapest,
+    /// Each of the least size.
     AllWindows,
     NoWindows,
 }
@@ -81,16 +91,17 @@ impl StreamState {
     pub(super) fn with_windows<R>(
         &self,
         wants: &[BorrowRequest],
-        mut open: impl FnMut(&[BorrowRequest]) -> Result<R>,
+        wait: &mut WaitState,
+        mut open: impl FnMut(&[BorrowRequest], &mut WaitState) -> Result<R>,
     ) -> Result<(R, WindowUses)> {
         let has_views = wants.iter().any(|want| want.view_access.is_some());
         let (opened, had_windows) = match has_views && self.may_use_windows(wants) {
-            true => self.open_by_plan(wants, Plan::Cheapest, &mut open),
-            false => (open(wants).map(|opened| (opened, Vec::new())), false),
+            true => self.open_by_plan(wants, Plan::Cheapest, wait, &mut open),
+            false => (open(wants, wait).map(|opened| (opened, Vec::new())), false),
         };
         match opened {
             Err(error @ Error::OutOfMemory(_)) if self.may_use_windows(wants) => {
-                self.try_other_plans(wants, had_windows, error, &mut open)
+                self.try_other_plans(wants, had_windows, error, wait, &mut open)
             }
             opened => opened,
         }
@@ -109,7 +120,8 @@ impl StreamState {
         wants: &[BorrowRequest],
         had_windows: bool,
         error: Error,
-        open: &mut impl FnMut(&[BorrowRequest]) -> Result<R>,
+        wait: &mut WaitState,
+        open: &mut impl FnMut(&[BorrowRequest], &mut WaitState) -> Result<R>,
     ) -> Result<(R, WindowUses)> {
         let mut has_parts = false;
         for group in by_array(wants) {
@@ -125,7 +137,7 @@ impl StreamState {
         }
         let plans = [(Plan::AllWindows, has_parts), (Plan::NoWindows, had_windows)];
         for (plan, _) in plans.into_iter().filter(|&(_, may_differ)| may_differ) {
-            match self.open_by_plan(wants, plan, open).0 {
+            match self.open_by_plan(wants, plan, wait, open).0 {
                 Err(Error::OutOfMemory(_)) => {}
                 opened => return opened,
             }
@@ -134,11 +146,43 @@ impl StreamState {
     }
 
     /// Also returns whether the plan had any windows.
+    ///
+    /// A call that must wait for memory unlocks its ranges, waits until it could have a block for all
+    /// of them, and starts again. Only if that keeps failing does it wait with them locked.
     fn open_by_plan<R>(
         &self,
         wants: &[BorrowRequest],
         plan: Plan,
-        open: &mut impl FnMut(&[BorrowRequest]) -> Result<R>,
+        wait: &mut WaitState,
+        open: &mut impl FnMut(&[BorrowRequest], &mut WaitState) -> Result<R>,
+    ) -> (Result<(R, WindowUses)>, bool) {
+        for _ in 0..TRIES_WITHOUT_WAITING {
+            let opened = self.open_once(wants, plan, RangeLocks::Held, wait, open);
+            let was_put_off =
+                replace(&mut wait.range_locks, RangeLocks::None) == RangeLocks::InTheWay;
+            if !was_put_off || !matches!(opened.0, Err(Error::OutOfMemory(_))) {
+                return opened;
+            }
+            let len =
+                by_array(wants).iter().map(|it| covered(wants, it)).fold(0, usize::saturating_add);
+            let len = len.min(self.memory.budget()).next_multiple_of(ALIGNMENT);
+            let request = Request::new(len, wants[0].header.index, self, wait);
+            match self.allocator.obtain(&mut Request { for_guard: true, ..request }) {
+                Ok(block) => self.memory.give_up(block, None),
+                Err(_) => break,
+            }
+        }
+        self.open_once(wants, plan, RangeLocks::None, wait, open)
+    }
+
+    /// `locks` is what the wait state is told, if there are windows.
+    fn open_once<R>(
+        &self,
+        wants: &[BorrowRequest],
+        plan: Plan,
+        locks: RangeLocks,
+        wait: &mut WaitState,
+        open: &mut impl FnMut(&[BorrowRequest], &mut WaitState) -> Result<R>,
     ) -> (Result<(R, WindowUses)>, bool) {
         let mut uses = WindowUses::new();
         for group in by_array(wants) {
@@ -147,7 +191,7 @@ impl StreamState {
             }
         }
         if uses.is_empty() {
-            return (open(wants).map(|opened| (opened, uses)), false);
+            return (open(wants, wait).map(|opened| (opened, uses)), false);
         }
         let replaced = wants.iter().zip(&uses).map(|(want, used)| match used {
             None => BorrowRequest { range: want.range.clone(), ..*want },
@@ -166,7 +210,8 @@ impl StreamState {
                 )
             }
         });
-        let opened = open(&replaced.collect::<SmallVec<[_; 4]>>());
+        wait.range_locks = locks;
+        let opened = open(&replaced.collect::<SmallVec<[_; 4]>>(), wait);
         for used in uses.iter().flatten().filter(|it| it.is_new_replica && opened.is_ok()) {
             used.lock.borrow.header.lock().keep_replica(&used.window);
         }
@@ -195,13 +240,22 @@ impl StreamState {
             Plan::Cheapest => 2 * covered <= capacity || overwrites,
             plan => plan == Plan::AllWindows,
         };
-        if is_cheaper && plan == Plan::Cheapest && state.spend_on_part(covered) {
+        let writes = requests().any(|want| want.access != Access::Read);
+        // A write guard on a window keeps pins and captures off the rest of the array. A program
+        // that fits is spared that.
+        let is_in_a_program_that_fits = writes
+            && wants[group[0]].purpose == Purpose::Guard
+            && state.is_host_data()
+            && self.memory.traffic.evicted.load(Relaxed) == 0;
+        if is_cheaper
+            && plan == Plan::Cheapest
+            && (state.spend_on_part(covered) || is_in_a_program_that_fits)
+        {
             drop(state);
             is_cheaper = !self.memory.has_room_for(capacity)?;
             state = header.lock_settled();
         }
         let must = capacity > self.memory.budget() || state.borrows.may_write();
-        let writes = requests().any(|want| want.access != Access::Read);
         if !(is_cheaper || must) || !can_split(header, &mut state, writes) {
             return Ok(());
         }
@@ -223,7 +277,8 @@ impl StreamState {
                 Access::Write => Intent::Write,
                 Access::Overwrite => Intent::Overwrite,
             };
-            let (window, is_new) = state.window_for(header, &range, intent);
+            let (window, is_new) =
+                state.window_for(header, &range, intent, plan == Plan::AllWindows);
             for (&position, lock) in members.iter().zip(&mut locks) {
                 let written = (intent != Intent::Read).then(|| range.clone());
                 let is_new_replica = is_new && intent == Intent::Read && position == members[0];

@@ -76,9 +76,8 @@ impl<'s> RawGuard<'s> {
         let stream_state = stream.state(&want.header.memory)?;
         let mut wait = admit(stream);
         let (borrow, mut windows) =
-            stream_state.with_windows(std::slice::from_ref(want), |wants| {
-                let mut open =
-                    || Borrow::open(&wants[0], &stream_state, &mut wait, Effort::Full, None);
+            stream_state.with_windows(std::slice::from_ref(want), &mut wait, |wants, wait| {
+                let mut open = || Borrow::open(&wants[0], &stream_state, wait, Effort::Full, None);
                 stream_state.with_uses_noted(wants, || {
                     stream.with_recomputed(wants, || stream_state.with_capture(wants, &mut open))
                 })
@@ -101,8 +100,8 @@ impl<'s> RawGuard<'s> {
     pub(crate) fn try_all(wants: &[BorrowRequest], stream: &'s Stream) -> Result<RawGuards<'s>> {
         let stream_state = stream.state(stream.memory())?;
         let mut wait = admit(stream);
-        let (borrows, windows) = stream_state.with_windows(wants, |wants| {
-            let mut open = || open_set(wants, &stream_state, &mut wait);
+        let (borrows, windows) = stream_state.with_windows(wants, &mut wait, |wants, wait| {
+            let mut open = || open_set(wants, &stream_state, wait);
             stream_state.with_uses_noted(wants, || {
                 stream.with_recomputed(wants, || stream_state.with_capture(wants, &mut open))
             })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Stream;
 use super::borrow::{Access, BorrowRequest, Purpose};
 use crate::error::{Error, Result};
-use crate::memory::{Blocked, DeviceState, WaitLimits, Wanted};
+use crate::memory::{ArrayState, Blocked, DeviceState, Residency, WaitLimits, Wanted};
 use crate::tuning::MOST_VANISHED_CONFLICTS;
 
 impl Stream {
@@ -14,10 +14,12 @@ impl Stream {
     ///
     /// A guard on it waits for a conflicting guard of another thread, where it would otherwise give
     /// [`Error::Conflict`] at once. It still does if the time runs out, if the other guard is this
-    /// thread's, or if waiting would deadlock. A call that is short of memory gives
+    /// thread's, or if waiting would close a cycle of threads that wait for this runtime's guards. Any
+    /// other cycle ends when the time runs out. A call that is short of memory gives
     /// [`Error::OutOfMemory`] after this time, in place of the [runtime's](crate::Builder::patience).
     ///
-    /// With [`Duration::ZERO`], a call only tries. It may still collect, move, evict and load.
+    /// With [`Duration::ZERO`], a call only tries. An array that another thread is loading is then a
+    /// conflict too. The call may itself still collect, move, evict and load.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -49,6 +51,9 @@ impl Stream {
             return open();
         };
         let memory = &*first.header.memory;
+        if self.patience == Some(Duration::ZERO) {
+            refuse_arrays_in_transit(wants)?;
+        }
         let queues = memory.has_waiters() && !self.limits(first, memory).for_guards.is_zero();
         if !queues {
             match open() {
@@ -98,6 +103,15 @@ impl Stream {
         }
         // This names the conflict, or finds that it has just ended.
         open()
+    }
+}
+
+#[cold]
+fn refuse_arrays_in_transit(wants: &[BorrowRequest]) -> Result<()> {
+    let is_in_transit = |state: &mut ArrayState| matches!(state.residency, Residency::InTransit);
+    match wants.iter().any(|want| want.header.with_state_unchanged(is_in_transit)) {
+        true => Err(Error::Conflict),
+        false => Ok(()),
     }
 }
 

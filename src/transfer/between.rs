@@ -88,6 +88,9 @@ fn make_way(from: &BorrowRequest, stream: &Stream) -> bool {
 
 fn copy_between_runtimes(wants: &[BorrowRequest; 2], stream: &Stream) -> Result<()> {
     let ([from, to], source) = (wants, &wants[0].header.memory);
+    if from.header.with_state_unchanged(|state| state.is_freed()) {
+        return Err(Error::Freed);
+    }
     let is_peer = stream.memory().order.is_peer_of(&source.order);
     if is_peer {
         source.order.prepare_for_peers()?;

@@ -5,6 +5,8 @@
 //! side each band is packed in a page-locked buffer, and the device copies it with one call.
 
 use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -170,28 +172,36 @@ impl<T: Pod> Array<T> {
         shape: Rectangle,
         stream: &Stream,
     ) -> Result<()> {
-        let (memory, stream_state) = (&self.handle.memory, stream.state(&self.handle.memory)?);
+        let (memory, caller) = (stream.memory(), Location::caller());
+        stream.state(&self.handle.memory)?;
         let Some(shape) = shape.in_bytes::<T>(from.len, self.len)? else { return Ok(()) };
-        let (to, mut from) = (self.cast::<u8>()?, from.cast::<u8>()?);
-        let span = |pitch| ..(shape.height - 1) * pitch + shape.width;
-        let (read, written) =
-            (from.slice(span(shape.from_pitch))?, to.slice(span(shape.to_pitch))?);
-        let overlap = read.bytes().start.max(written.bytes().start)
-            < read.bytes().end.min(written.bytes().end);
-        if !std::sync::Arc::ptr_eq(&from.handle.memory, memory)
-            || from.shares_storage(&to) && overlap
-        {
-            from = Array::allocate(
-                memory,
-                read.len,
-                Fit::Quick,
-                stream,
-                std::panic::Location::caller(),
-            )?;
-            from.copy_from_array(&read, stream)?;
+        let (to, from) = (self.cast::<u8>()?, from.cast::<u8>()?);
+        let temporary = |len| Array::<u8>::allocate(memory, len, Fit::Quick, stream, caller);
+        if !Arc::ptr_eq(&from.handle.memory, memory) {
+            return shape.bands(shape.from_pitch, memory.band_len()).try_for_each(|band| {
+                let (span, height) = (temporary(band.from.len())?, band.rows.count);
+                span.copy_from_array(&from.slice(band.from)?, stream)?;
+                let rows = Rectangle { width: band.width, height, ..shape };
+                to.slice(band.to)?.copy_rows(&span, rows, stream)
+            });
         }
+        let end =
+            |side: &Array<u8>, pitch| side.bytes().start + (shape.height - 1) * pitch + shape.width;
+        let overlap = from.bytes().start.max(to.bytes().start)
+            < end(&from, shape.from_pitch).min(end(&to, shape.to_pitch));
+        if !(from.shares_storage(&to) && overlap) {
+            return to.copy_rows(&from, shape, stream);
+        }
+        let packed = temporary(shape.width * shape.height)?;
+        packed.copy_rows(&from, Rectangle { to_pitch: shape.width, ..shape }, stream)?;
+        to.copy_rows(&packed, Rectangle { from_pitch: shape.width, ..shape }, stream)
+    }
+
+    /// The shape is in bytes and fits both arrays, which are the stream's runtime's and do not overlap.
+    fn copy_rows(&self, from: &Self, shape: Rectangle, stream: &Stream) -> Result<()> {
+        let (memory, stream_state) = (stream.memory(), stream.state(stream.memory())?);
         for band in shape.bands(shape.from_pitch.max(shape.to_pitch), memory.band_len()) {
-            let wants = [from.span(&band.from, Access::Read), to.span(&band.to, band.access())];
+            let wants = [from.span(&band.from, Access::Read), self.span(&band.to, band.access())];
             let mut guards = RawGuard::all(&wants, stream)?;
             let (from, to, len) = (guards[0].borrow.address, guards[1].borrow.address, band.width);
             let (first, raw) =

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use crate::array::{Array, byte_len};
 use crate::error::{Error, Result};
 use crate::space::{ALIGNMENT, Fit};
-use crate::stream::Stream;
+use crate::stream::{Access, RangeLock, Stream};
 use crate::tuning::GROWTH_SHARE;
 
 impl<T: Pod> Array<T> {
@@ -45,7 +45,8 @@ impl<T: Pod> Array<T> {
         let is_roomy = bytes <= capacity && capacity <= (2 * bytes).max(ALIGNMENT);
         let wanted = if len > self.len { with_spare(bytes, memory.budget()) } else { bytes };
         let may_evict = is_own && bytes > capacity && stream_state.allocator.may_evict();
-        let mut resized = if is_own && is_roomy || may_evict && self.grow_off_the_device(wanted)? {
+        let has_grown = may_evict && self.grow_off_the_device(wanted)?;
+        let mut resized = if is_own && is_roomy || has_grown {
             self.clone()
         } else {
             match self.copy_to_new(len, wanted, stream) {
@@ -57,7 +58,13 @@ impl<T: Pod> Array<T> {
         };
         resized.len = len;
         if len > self.len {
-            resized.slice(self.len..)?.fill_zero(stream)?;
+            let tail = resized.slice(self.len..)?;
+            // The capacity stays raised, so these zeros must need no memory.
+            let want = tail.want_for_copy(Access::Overwrite);
+            match has_grown.then(|| RangeLock::for_windows(&want)).transpose()?.flatten() {
+                Some(lock) => lock.fill_zero(want.range.clone()),
+                None => tail.fill_zero(stream)?,
+            }
         }
         *self = resized;
         Ok(())

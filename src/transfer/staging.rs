@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::ticket::Ticket;
 use crate::array::{Array, byte_len, same_len};
 use crate::backend::Direction;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{DeviceState, HostBuffer};
 use crate::stream::{Access, RawGuard, Stream};
 
@@ -101,14 +101,22 @@ impl<T: Pod> Array<T> {
         let needs_host = !memory.order.is_peer_of(&buffer.buffer.memory.order)
             || len > memory.budget()
             || direction == Direction::Down && self.handle.lock().is_usable_in_parts(memory);
-        if needs_host {
-            match direction {
-                Direction::Up => self.copy_from(buffer.host()?, stream)?,
-                _ => self.copy_to(buffer.host_mut()?, stream)?,
-            }
-            return stream.ticket();
-        }
-        let mut raw = RawGuard::one(&self.want_for_copy(access), stream)?;
+        let mut raw =
+            match (!needs_host).then(|| RawGuard::one(&self.want_for_copy(access), stream)) {
+                Some(Err(error))
+                    if !matches!(error, Error::OutOfMemory(_)) || len <= memory.band_len() =>
+                {
+                    return Err(error);
+                }
+                Some(Ok(raw)) => raw,
+                _ => {
+                    match direction {
+                        Direction::Up => self.copy_from(buffer.host()?, stream)?,
+                        _ => self.copy_to(buffer.host_mut()?, stream)?,
+                    }
+                    return stream.ticket();
+                }
+            };
         let (address, on, buffer) =
             (raw.borrow.address, raw.stream_state.reference, &mut buffer.buffer);
         // SAFETY: the lengths agree, the runtimes are peers, and the guard orders and stamps the array.

@@ -6,6 +6,8 @@
 //! [verdict](verdict) and the counters an [audit](audit). Contents are read back only when an
 //! operation says so and at the end, because waiting for the device hides races.
 //!
+//! Arrays that are used in [parts](parts) have a model of their own.
+//!
 //! `GPUGC_MODEL_OPERATIONS` sets the length of a run and `GPUGC_MODEL_SEED` its seed. The runtime
 //! paces collections by the clock, so two runs of one seed may differ slightly in their totals.
 
@@ -26,6 +28,7 @@ mod large_pages;
 mod ledger;
 mod model;
 mod op;
+mod parts;
 mod pins;
 mod prediction;
 mod recipes;

@@ -1,6 +1,7 @@
 //! Runs cases until there have been enough, and checks that they reached the hard paths.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 use gpugc::Backend;
@@ -62,7 +63,22 @@ pub(crate) struct Totals {
     pub(crate) injected_errors: u64,
 }
 
-pub(crate) fn run(backend: Backend, default: Length) {
+pub(crate) fn run(backend: Backend, length: Length) {
+    let cases = (Settings::strategy(), vec(Op::strategy(), 0..=LONGEST_CASE));
+    let totals = play_cases(backend, length, cases, |settings, ops, totals: &mut Totals| {
+        World::play(backend, settings, ops, totals);
+        totals.operations
+    });
+    totals.assert_not_vacuous(backend);
+}
+
+/// `play` adds a case to the totals, and returns how many operations there have been.
+pub(crate) fn play_cases<S: Debug, O: Debug, T: Debug + Default>(
+    backend: Backend,
+    default: Length,
+    cases: impl Strategy<Value = (S, Vec<O>)>,
+    play: impl Fn(S, &[O], &mut T) -> u64,
+) -> T {
     let length = number("GPUGC_MODEL_OPERATIONS").map_or(default, Length::Operations);
     let seed = number("GPUGC_MODEL_SEED").unwrap_or(1);
     let config = Config {
@@ -75,16 +91,15 @@ pub(crate) fn run(backend: Backend, default: Length) {
     key[..8].copy_from_slice(&seed.to_le_bytes());
     let mut runner =
         TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key));
-    let cases = (Settings::strategy(), vec(Op::strategy(), 0..=LONGEST_CASE));
 
-    let (totals, start) = (RefCell::new(Totals::default()), Instant::now());
+    let (totals, operations, start) = (RefCell::new(T::default()), Cell::new(0), Instant::now());
     while match length {
-        Length::Operations(count) => totals.borrow().operations < count,
-        Length::Time(time) => start.elapsed() < time || totals.borrow().operations < FEWEST,
+        Length::Operations(count) => operations.get() < count,
+        Length::Time(time) => start.elapsed() < time || operations.get() < FEWEST,
     } {
         let case = cases.new_tree(&mut runner).unwrap();
         let outcome = runner.run_one(case, |(settings, ops)| {
-            World::play(backend, settings, &ops, &mut totals.borrow_mut());
+            operations.set(play(settings, &ops, &mut totals.borrow_mut()));
             Ok(())
         });
         if let Err(TestError::Fail(cause, (settings, ops))) = outcome {
@@ -94,7 +109,7 @@ pub(crate) fn run(backend: Backend, default: Length) {
     }
     let totals = totals.into_inner();
     println!("{backend}, seed {seed}, {:.1?}: {totals:#?}", start.elapsed());
-    totals.assert_not_vacuous(backend);
+    totals
 }
 
 fn number(variable: &str) -> Option<u64> {

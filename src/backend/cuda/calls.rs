@@ -261,9 +261,11 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn copy_rows(&self, first: Transfer, rows: Rows, stream: RawStream) -> Result<()> {
         use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST};
+        // SAFETY: the caller vouches for each copy.
+        let one_by_one =
+            || rows.copies(first).try_for_each(|copy| unsafe { self.copy(copy, stream) });
         if rows.count == 1 || rows.to_pitch.max(rows.from_pitch) > LARGEST_PITCH {
-            // SAFETY: the caller vouches for each copy.
-            return rows.copies(first).try_for_each(|copy| unsafe { self.copy(copy, stream) });
+            return one_by_one();
         }
         let copy = sys::CUDA_MEMCPY2D {
             srcXInBytes: 0,
@@ -283,7 +285,9 @@ unsafe impl Device for CudaDevice {
             WidthInBytes: first.len,
             Height: rows.count,
         };
+        // The driver may refuse a pitch that it did not choose.
         beside_captures(|| driver!(cuMemcpy2DAsync_v2(&copy, handle(stream.0))))
+            .or_else(|_| one_by_one())
     }
 
     unsafe fn zero(&self, address: Address, len: usize, stream: RawStream) -> Result<()> {

@@ -54,7 +54,7 @@ impl PeerAccess {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(reader), flags };
         for (&start, page) in pages.range_mut(first..range.end) {
-            if !page.readers.contains(&device) {
+            if device != owner.cu_device() && !page.readers.contains(&device) {
                 // SAFETY: the range is one whole mapping, which the caller's copy keeps in place.
                 let status =
                     unsafe { sys::cuMemSetAccess(start as u64, page.end - start, &access, 1) };
