@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use gpugc::cudarc::cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t};
 use gpugc::cudarc::cufft::{CudaFft, FftDirection, sys::cufftType, sys::float2};
-use gpugc::cudarc::driver::{CudaContext, CudaSlice, DevicePtr, PushKernelArg, result, sys};
+use gpugc::cudarc::driver::{
+    CudaContext, CudaSlice, DevicePtr, DriverError, PushKernelArg, result, sys,
+};
 use gpugc::{Backend, Error, Heap, Runtime};
 
 use crate::process::{again, role};
@@ -18,6 +20,9 @@ cases! { [cuda]
     the_callers_context_and_streams_are_adopted,
     a_capture_that_the_caller_began_survives_pressure,
     a_second_process_gets_what_is_left_and_what_is_given_back,
+    a_launch_takes_cudarcs_slices_and_views_beside_guards,
+    a_slice_in_a_launch_is_ordered_with_its_own_stream,
+    cudarcs_errors_convert_and_leave_the_runtime_usable,
 }
 
 fn guards_go_to_the_launch_builder_cublas_and_cufft(backend: Backend) {
@@ -172,6 +177,86 @@ fn a_second_process_gets_what_is_left_and_what_is_given_back(backend: Backend) {
     assert!(can_have(1800 * MIB));
     drop(questions);
     assert!(second.wait().unwrap().success());
+}
+
+fn a_launch_takes_cudarcs_slices_and_views_beside_guards(backend: Backend) {
+    let rig = Rig::with_budget(backend, 2 * MIB);
+    let (stream, kernel) = (rig.stream(), rig.kernel("mix"));
+    let cuda = stream.cuda().unwrap().clone();
+    let [mut own, mut theirs] = [1, 2].map(|seed| pattern(100, seed));
+    let (array, mut slice) =
+        (rig.rt.array(own.clone()).unwrap(), cuda.clone_htod(&theirs).unwrap());
+    macro_rules! mix {
+        ($to:expr, $from:expr, $len:expr) => {{
+            let (len, grid): (u64, _) = ($len, rig.grid($len));
+            // SAFETY: the arguments are the kernel's, and each side has at least `len` words.
+            unsafe { stream.launch(&kernel).arg($to).arg($from).arg(&len).arg(&0u32).run(grid) }
+                .unwrap();
+        }};
+    }
+    mix!(&mut array.write(&stream).unwrap(), &slice, 100);
+    support::mix(&mut own, &theirs);
+    mix!(&mut slice, &array.read(&stream).unwrap(), 100);
+    support::mix(&mut theirs, &own);
+    mix!(&mut array.write(&stream).unwrap(), &slice.slice(30..), 70);
+    support::mix(&mut own, &theirs[30..]);
+    {
+        let (mut low, high) = slice.split_at_mut(50);
+        mix!(&mut low, &high, 50);
+        let (low, high) = theirs.split_at_mut(50);
+        support::mix(low, high);
+    }
+    assert_words(&array.to_vec(&stream).unwrap(), &own);
+    assert_words(&cuda.clone_dtoh(&slice).unwrap(), &theirs);
+}
+
+fn a_slice_in_a_launch_is_ordered_with_its_own_stream(backend: Backend) {
+    let rig = Rig::with_budget(backend, 2 * MIB);
+    let (stream, foreign) = (rig.stream(), rig.rt.cuda().unwrap().new_stream().unwrap());
+    let (fill, mix, len, grid) = (rig.kernel("fill"), rig.kernel("mix"), 1000u64, rig.grid(1000));
+    let mut slice: CudaSlice<u32> = foreign.alloc_zeros(1000).unwrap();
+    let fill_there = |slice: &mut CudaSlice<u32>, seed: u32, micros: u32| {
+        let mut launch = foreign.launch_builder(&fill);
+        // SAFETY: the arguments are the kernel's, and it writes the slice's words.
+        unsafe { launch.arg(slice).arg(&len).arg(&seed).arg(&micros).launch(grid) }.unwrap();
+    };
+    // Whichever side is slow, the other's next kernel would overtake it.
+    for (seed, own_micros, foreign_micros) in [(1, 0u32, 20_000), (2, 20_000, 0)] {
+        let array = rig.rt.zeros::<u32>(1000, &stream).unwrap();
+        fill_there(&mut slice, seed, foreign_micros);
+        let mut to = array.write(&stream).unwrap();
+        // SAFETY: the arguments are the kernel's, and both sides have `len` words.
+        unsafe {
+            stream.launch(&mix).arg(&mut to).arg(&slice).arg(&len).arg(&own_micros).run(grid)
+        }
+        .unwrap();
+        drop(to);
+        fill_there(&mut slice, 9, foreign_micros);
+        // SAFETY: the arguments are the kernel's, and it writes the slice's words.
+        unsafe {
+            stream.launch(&fill).arg(&mut slice).arg(&len).arg(&seed).arg(&own_micros).run(grid)
+        }
+        .unwrap();
+        assert_words(&foreign.clone_dtoh(&slice).unwrap(), &pattern(1000, seed));
+        rig.check(&array, seed, &stream);
+    }
+}
+
+fn cudarcs_errors_convert_and_leave_the_runtime_usable(backend: Backend) {
+    let rig = Rig::with_budget(backend, 2 * MIB);
+    let stream = rig.stream();
+    let too_much = || -> gpugc::Result<_> { Ok(stream.cuda()?.alloc_zeros::<u8>(1 << 46)?) };
+    let error = too_much().unwrap_err();
+    assert!(matches!(error, Error::Driver { .. }), "{error:?}");
+    assert!(error.to_string().contains("cudarc"), "{error}");
+    rig.check(&rig.filled(9, 1, &stream).unwrap(), 1, &stream);
+}
+
+#[test]
+fn a_driver_error_converts_even_with_no_driver() {
+    let error = Error::from(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE));
+    assert!(matches!(error, Error::Driver { .. }), "{error:?}");
+    assert!(error.to_string().contains("cudarc"), "{error}");
 }
 
 /// A product of 2 by 2 matrices, added to `beta` times the target.
