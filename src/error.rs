@@ -153,7 +153,8 @@ pub enum Error {
         cause: Arc<str>,
     },
 
-    /// An array's file or the disk tier could not be read or written. Later calls may succeed.
+    /// An array's file or the disk tier could not be read or written. Later calls may succeed. An
+    /// allocation that a failed write leaves short gives [`OutOfMemory`](Self::OutOfMemory), with the cause.
     #[error("{action} failed: {cause}")]
     #[non_exhaustive]
     Io {

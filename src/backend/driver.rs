@@ -136,6 +136,17 @@ impl Driver {
         result.map_err(|error| self.note(error))
     }
 
+    /// As [`call`](Self::call), where a fault may be the other device's. If it is this one's, the next
+    /// call finds it.
+    pub(crate) fn call_with_peer(
+        &self,
+        call: impl FnOnce(&dyn Device) -> Result<()>,
+    ) -> Result<()> {
+        self.check()?;
+        let entered = Entered(&**self.device, self.device.enter()?);
+        call(entered.0)
+    }
+
     #[cold]
     fn note(&self, error: Error) -> Error {
         match error {

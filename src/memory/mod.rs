@@ -213,7 +213,8 @@ impl DeviceState {
     pub(crate) fn has_room_for(&self, len: usize) -> Result<bool> {
         let mut pool = self.pool();
         pool.free_deferred(self, None);
-        let free = pool.pages.space.free_bytes() + self.nurseries.totals().bytes;
+        let free =
+            pool.pages.space.free_bytes() + pool.pending_bytes + self.nurseries.totals().bytes;
         Ok(free >= len || free + pool.pages.room(&self.order)? >= len)
     }
 

@@ -48,7 +48,7 @@ pub(crate) struct Pool {
     pub(crate) newly_resident: NewlyResident,
     pub(crate) pages: Pages,
     pending: VecDeque<Fenced>,
-    pending_bytes: usize,
+    pub(super) pending_bytes: usize,
     /// Headers whose blocks went to the free space.
     spares: Vec<Arc<ArrayHeader>>,
     /// A buffer for draining, which is empty between calls.

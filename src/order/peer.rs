@@ -30,7 +30,7 @@ impl Order {
     fn wait_for_peer(&self, stream: StreamId, peer: &Self, stamp: Stamp) -> Result<()> {
         let Some(recorded) = peer.event_for(stamp)? else { return Ok(()) };
         let (stream, peer) = (self.raw_stream(stream), peer.driver.raw());
-        self.driver.call(|device| device.wait_for_peer(stream, recorded.event, peer))
+        self.driver.call_with_peer(|device| device.wait_for_peer(stream, recorded.event, peer))
     }
 
     /// Queues a copy to or from memory that `owner` orders, behind that memory's fences. Returns the
@@ -61,7 +61,7 @@ impl Order {
         owner.driver.check()?;
         fences.iter().try_for_each(|stamp| self.wait_for_peer(stream.id, owner, stamp))?;
         // SAFETY: the same.
-        self.driver.call(|device| unsafe { device.copy_with_peer(copy, peer, raw) })?;
+        self.driver.call_with_peer(|device| unsafe { device.copy_with_peer(copy, peer, raw) })?;
         let copied = self.stamp_eagerly(stream.id);
         // The copy is queued, so the owner must not go on without it.
         if owner.driver.in_cleanup(owner.wait_for_peer(for_peers, self, copied)).is_none() {

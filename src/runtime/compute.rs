@@ -32,7 +32,8 @@ impl Runtime {
     /// - queue its work on the stream that it is given, which is that call's;
     /// - take no lock that the program holds while it uses arrays.
     ///
-    /// If it uses any array but through its guards, there is no recipe. So ask for scratch memory as
+    /// There is no recipe if an input is a view that is loaded without the rest of its array, or
+    /// if it uses any array but through its guards. So ask for scratch memory as
     /// a further output. If it fails or panics, the call that ran it gives the error, and no other
     /// array is harmed.
     ///

@@ -23,7 +23,7 @@ impl<T: Pod> Array<T> {
     ///
     /// The source may be another runtime's, and `stream` is then the target's. The copy follows the
     /// source's earlier writes and precedes its later ones, and goes peer to peer where the devices
-    /// allow. The host does not wait, unless the two have different back ends.
+    /// allow. The host does not wait, unless the two have different back ends or simulators.
     ///
     /// If the source is not resident and the copy fails part-way, only a prefix has been replaced.
     pub fn copy_from_array(&self, from: &Self, stream: &Stream) -> Result<()> {

@@ -53,6 +53,8 @@ impl<T: Pod> Array<T> {
                 Err(Error::OutOfMemory(_)) if wanted > bytes => {
                     self.copy_to_new(len, bytes, stream)
                 }
+                // It shrinks in place, and keeps its storage.
+                Err(Error::OutOfMemory(_)) if is_own && bytes <= capacity => Ok(self.clone()),
                 copied => copied,
             }?
         };

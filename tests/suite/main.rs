@@ -61,3 +61,4 @@ mod support;
 mod threads;
 mod timeline;
 mod waiting;
+mod windows_in_the_way;
