@@ -84,3 +84,8 @@ pub mod sim {
     pub use crate::backend::sim::{Call, SimStream, Simulator, SimulatorBuilder, Usage};
     pub use crate::interop::SimLaunch;
 }
+
+/// Runs the page's listings as doc tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingPage;

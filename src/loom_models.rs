@@ -1,14 +1,16 @@
 //! Every interleaving of two or three threads on one array, on the simulator, which also checks the
 //! order of their device work. `scripts/loom` runs these.
 
-use std::sync::OnceLock;
+use std::convert::identity;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use loom::sync::Mutex;
 use loom::thread;
 
 use crate::memory::Residency;
 use crate::sim::{Simulator, Usage};
-use crate::{Array, Error, Output, ReadGuard, Runtime, Stream, WriteGuard};
+use crate::{Array, Builder, Error, Output, ReadGuard, Runtime, Stream, WriteGuard};
 
 const PAGE: usize = 16 << 10;
 const STACK: usize = 1 << 18;
@@ -44,6 +46,11 @@ impl World {
         made
     }
 
+    /// A stream whose guards wait. No deadline passes here, so loom reports a lost wake-up as a deadlock.
+    fn patient(&self, stream: usize) -> Stream {
+        self.streams[stream].with_patience(Duration::MAX)
+    }
+
     fn check(&self, array: &Array<u8>, byte: u8) {
         assert!(array.to_vec(&self.streams[0]).unwrap().iter().all(|&seen| seen == byte));
     }
@@ -59,15 +66,20 @@ impl World {
 
 /// Explores `case` under a budget of `pages`, and checks that everything comes back.
 fn model(pages: usize, case: fn(&World)) {
-    model_with(3, pages, case);
+    model_with(3, pages, identity, case);
 }
 
-/// A recomputation takes so many locks that three preemptions would take hours.
+/// For cases that take so many locks that three preemptions would take far too long.
 fn long_model(pages: usize, case: fn(&World)) {
-    model_with(2, pages, case);
+    model_with(2, pages, identity, case);
 }
 
-fn model_with(preemptions: usize, pages: usize, case: fn(&World)) {
+fn model_with(
+    preemptions: usize,
+    pages: usize,
+    configure: fn(Builder) -> Builder,
+    case: fn(&World),
+) {
     let mut explorer = loom::model::Builder::new();
     explorer.preemption_bound.get_or_insert(preemptions);
     explorer.max_branches = 20_000;
@@ -75,7 +87,7 @@ fn model_with(preemptions: usize, pages: usize, case: fn(&World)) {
         let simulator = Simulator::builder().granularity(PAGE).build().unwrap();
         let builder = Runtime::builder().environment(false).simulator(&simulator);
         let rt = builder.budget(pages * PAGE).spill_limit(4 * PAGE).patience(Duration::MAX);
-        let rt = rt.build().unwrap();
+        let rt = configure(rt).build().unwrap();
         let world = World { streams: [(); 2].map(|()| rt.stream().unwrap()), rt };
         case(&world);
         assert_eq!(world.rt.stats().live_bytes, 0);
@@ -333,5 +345,141 @@ fn a_recomputation_against_freeing_its_input_and_its_output() {
         }
         other.join().unwrap();
         assert_eq!(world.rt.stats().live_bytes, 0);
+    });
+}
+
+fn add_one(guard: &mut WriteGuard<u8>, stream: &Stream) {
+    let launch = stream.simulate().output(guard);
+    launch.run(|_, to| to[0].iter_mut().for_each(|byte| *byte += 1)).unwrap();
+}
+
+/// Ends a guard that another thread wants, at any moment from when `is_due` says so.
+fn hand_over(world: &World, is_due: fn(&Array<u8>) -> bool) {
+    // The array is ready for this stream, so the guard may end on the fast path.
+    let array = world.filled(PAGE, 1, 0);
+    let mut guard = array.write(&world.streams[0]).unwrap();
+    add_one(&mut guard, &world.streams[0]);
+    let same = array.clone();
+    let waiter = world.spawn(move |world| {
+        let stream = world.patient(1);
+        add_one(&mut same.write(&stream).unwrap(), &stream);
+    });
+    while !is_due(&array) {
+        thread::yield_now();
+    }
+    drop(guard);
+    waiter.join().unwrap();
+    assert!(!array.header().memory.has_waiters());
+    world.check(&array, 3);
+}
+
+#[test]
+fn a_waiting_guard_against_the_end_of_its_blocker() {
+    model(1, |world| hand_over(world, |_| true));
+    model(1, |world| hand_over(world, |array| array.header().memory.has_waiters()));
+}
+
+#[test]
+fn a_waiting_copy_against_a_write() {
+    model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let mut guard = array.write(&world.streams[1]).unwrap();
+        let same = array.clone();
+        let copier = world.spawn(move |world| world.check(&same, 2));
+        add_one(&mut guard, &world.streams[1]);
+        drop(guard);
+        copier.join().unwrap();
+    });
+}
+
+#[test]
+fn a_waiting_writer_against_another() {
+    model(1, |world| {
+        let (array, inside) = (world.filled(PAGE, 1, 0), Arc::new(Mutex::new(())));
+        let same = array.clone();
+        let write = move |stream: Stream| {
+            let mut guard = same.write(&stream).unwrap();
+            let _alone = inside.try_lock().expect("two write guards are open");
+            add_one(&mut guard, &stream);
+        };
+        let theirs = write.clone();
+        let other = world.spawn(move |world| theirs(world.patient(1)));
+        write(world.patient(0));
+        other.join().unwrap();
+        world.check(&array, 3);
+    });
+}
+
+/// The later waiter defers to the earlier, and must get its turn afterwards.
+#[test]
+fn a_waiting_guard_against_one_ahead_of_it() {
+    long_model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let guard = array.read(&world.streams[0]).unwrap();
+        let waiters = [(0, array.clone()), (1, array.clone())].map(|(stream, array)| {
+            world.spawn(move |world| {
+                let stream = world.patient(stream);
+                add_one(&mut array.write(&stream).unwrap(), &stream);
+            })
+        });
+        drop(guard);
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        world.check(&array, 3);
+    });
+}
+
+/// A reader may defer to a writer that then gives up. No guard ends, so giving up must wake it.
+#[test]
+fn a_waiting_guard_against_one_that_gives_up() {
+    model(1, |world| {
+        let array = world.filled(PAGE, 1, 0);
+        let _own = array.read(&world.streams[0]).unwrap();
+        let same = array.clone();
+        let reader = world.spawn(move |world| same.read(&world.patient(1)).map(drop));
+        assert!(matches!(array.write(&world.patient(0)).map(drop), Err(Error::Conflict)));
+        reader.join().unwrap().unwrap();
+    });
+}
+
+/// Each holds one array and waits for the other. One may give up, but never both.
+#[test]
+fn a_waiting_guard_against_one_that_waits_for_it() {
+    static SEEN_GIVING_UP: [OnceLock<()>; 2] = [const { OnceLock::new() }; 2];
+    fn gives_up(wanted: &Array<u8>, world: &World, side: usize) -> bool {
+        let Err(error) = wanted.write(&world.patient(side)).map(drop) else { return false };
+        assert!(matches!(error, Error::Conflict));
+        SEEN_GIVING_UP[side].get_or_init(|| ());
+        true
+    }
+    model(2, |world| {
+        let arrays = [0, 1].map(|stream| world.filled(PAGE, 1, stream));
+        let held = arrays[0].write(&world.streams[0]).unwrap();
+        let same = arrays.clone();
+        let other = world.spawn(move |world| {
+            let stream = world.patient(1);
+            let _held = same[1].write(&stream).unwrap();
+            gives_up(&same[0], &world, 1)
+        });
+        let gave_up = gives_up(&arrays[1], world, 0);
+        drop(held);
+        assert!(!(other.join().unwrap() && gave_up));
+    });
+    assert!(SEEN_GIVING_UP.iter().all(|seen| seen.get().is_some()));
+}
+
+/// The array is over the budget, so each view gets a window, and the later must see the earlier's write.
+#[test]
+fn a_waiting_guard_against_an_overlapping_window() {
+    const PART: usize = PAGE / 4;
+    let with_windows = |builder: Builder| builder.largest_loaded_whole(0);
+    model_with(2, 1, with_windows, |world| {
+        let array = world.rt.array(vec![1u8; 2 * PAGE]).unwrap();
+        let [low, high] = [0, PART].map(|start| array.slice(start..start + 2 * PART).unwrap());
+        let write = |view: Array<u8>, stream| add_one(&mut view.write(&stream).unwrap(), &stream);
+        let other = world.spawn(move |world| write(high, world.patient(1)));
+        write(low, world.patient(0));
+        other.join().unwrap();
+        let seen = array.slice(..4 * PART).unwrap().to_vec(&world.streams[0]).unwrap();
+        assert!(seen == [[2; PART], [3; PART], [2; PART], [1; PART]].concat());
     });
 }

@@ -1,6 +1,7 @@
 //! The whole program on small files, and what its tests share.
 
 mod bad_input;
+mod bands;
 mod formats;
 mod stages;
 
