@@ -18,6 +18,9 @@ impl Stream {
     /// other cycle ends when the time runs out. A call that is short of memory gives
     /// [`Error::OutOfMemory`] after this time, in place of the [runtime's](crate::Builder::patience).
     ///
+    /// While threads compete for memory, a patience of two seconds or more also takes its turn among
+    /// them, which does not count against it.
+    ///
     /// With [`Duration::ZERO`], a call only tries. An array that another thread is loading is then a
     /// conflict too. The call may itself still collect, move, evict and load.
     ///
