@@ -6,7 +6,7 @@ use super::partial::RangeLock;
 use super::raw_guard::RawGuard;
 use crate::backend::team::Team;
 use crate::backend::{Direction, Transfer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{DeviceState, HostBuffer, Unread, chunk_len};
 use crate::thread;
 
@@ -18,12 +18,15 @@ pub(crate) fn read_contents(want: &BorrowRequest, to: &mut [u8], stream: &Stream
     }
     stream_state.refuse_capture()?;
     thread::note_use();
-    let (is_elsewhere, wants) =
-        (want.header.lock().is_stored(&want.header.memory), std::slice::from_ref(want));
-    if !is_elsewhere {
-        return download_slice(RawGuard::one(want, stream)?, to);
+    let is_stored = || want.header.lock().is_stored(&want.header.memory);
+    if !is_stored() {
+        match RawGuard::one(want, stream) {
+            // It has been recomputed on the host, or has been evicted meanwhile.
+            Err(Error::OutOfMemory(_)) if is_stored() => {}
+            raw => return download_slice(raw?, to),
+        }
     }
-    let _lock = stream.with_waiting(wants, || RangeLock::new(want))?;
+    let _lock = stream.with_waiting(std::slice::from_ref(want), || RangeLock::new(want))?;
     read_locked(want, to, stream)
 }
 

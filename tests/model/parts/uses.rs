@@ -173,6 +173,7 @@ impl World<'_> {
             let span = self.model.add(from.span.len);
             self.model.apply(span, Effect::Copy(from.span));
             self.model.apply(span, Effect::Step);
+            self.inputs.push(from.span.store);
             _ = array.evict();
             self.keep(View { array, span, side });
         }

@@ -79,6 +79,8 @@ pub(super) struct World<'t> {
     pub(super) arrays: Vec<View>,
     pub(super) sides: Box<[Side]>,
     pub(super) model: Model,
+    /// The stores that recipes have read.
+    pub(super) inputs: Vec<usize>,
     pub(super) faults: Faults,
     settings: Settings,
     pub(super) op: Op,
@@ -131,9 +133,9 @@ impl World<'_> {
         let Some(&op) = ops.first() else { return };
         let (sides, page) = settings.build(backend);
         let (model, faults) = (Model::new(page), Faults::new(sides[0].rig.simulator.clone(), page));
-        let (guards, arrays) = (Vec::new(), Vec::new());
+        let (guards, arrays, inputs) = Default::default();
         let mut world =
-            World { guards, arrays, sides, model, faults, settings, op, now: 0, totals };
+            World { guards, arrays, sides, model, inputs, faults, settings, op, now: 0, totals };
         for &op in ops {
             (world.op, world.now) = (op, world.now + 1);
             let micros = MICROS[world.seed() as usize % MICROS.len()];
@@ -296,6 +298,10 @@ impl World<'_> {
         has_room && !self.settings.slabs && self.guards.iter().all(|held| held.side != side)
     }
 
+    fn has_pageable_memory(&self) -> bool {
+        self.sides.iter().any(|side| side.rig.rt.stats().pageable_host_bytes > 0)
+    }
+
     /// For a call that only moves data, and may decline to.
     fn hint<T>(&mut self, result: Result<T>) -> Option<()> {
         match result {
@@ -317,7 +323,10 @@ impl World<'_> {
         });
         let is_written = |store| open().any(|it| it.writes && it.span.store == store);
         let may_conflict = needs_whole && accesses.iter().any(|it| is_written(it.span.store));
-        let is_promised = self.is_promised(side) && needs <= self.budget(side);
+        // A write keeps the old value for a dropped array, which takes the whole array.
+        let inputs = accesses.iter().filter(|it| it.writes && self.inputs.contains(&it.span.store));
+        let whole: usize = inputs.map(|it| 2 * self.model.block_bytes(it.span.store)).sum();
+        let is_promised = self.is_promised(side) && needs + whole <= self.budget(side);
         self.totals.calls_under_the_promise += u64::from(is_promised);
         match result {
             Ok(value) => {
@@ -331,6 +340,10 @@ impl World<'_> {
                 if !is_promised || self.faults.refused() || self.faults.failed() =>
             {
                 self.totals.out_of_memory += 1;
+            }
+            // A recipe that no longer fits on the device needs page-locked memory to run on.
+            Err(Error::OutOfMemory(_)) if !self.inputs.is_empty() && self.has_pageable_memory() => {
+                self.totals.injected_errors += 1;
             }
             Err(error) => panic!("{error}"),
         }
