@@ -67,18 +67,22 @@ pub(crate) const INTEGRATED_QUARTERS: usize = 3;
 /// Bounds the time that draining one nursery takes.
 pub(crate) const MOST_NURSERY_BLOCKS: usize = 4096;
 
-/// A nursery gives up this many blocks at a time: enough to share the cost of one lock, and few
-/// enough to keep short the allocation that merges them.
-pub(crate) const SHED_TOGETHER: usize = 8;
+/// A miss makes a nursery give up this many blocks. It will get one more when that array dies, so one
+/// would never shrink it, and more would lengthen the allocation that merges them.
+pub(crate) const SHED_AT_A_MISS: usize = 2;
+
+/// A nursery that has too many blocks gives up this many, which share the cost of one lock.
+pub(crate) const SHED_WHEN_FULL: usize = 4;
 
 /// Small blocks fit between others, so a small miss does not make the nursery give up any.
-pub(crate) const LARGEST_MISS_WITHOUT_SHEDDING: usize = 256 << 10;
+pub(crate) const LARGEST_MISS_WITHOUT_SHEDDING: usize = 32 << 10;
 
 /// A nursery sheds at a miss once it holds over a page and one part in this many of what is
 /// reserved. More would hide the free spans' true sizes, and memory would grow.
 pub(crate) const NURSERY_SHARE: usize = 32;
 
-/// Spare headers let a nursery miss skip the host's allocator. These are for one stream.
+/// Spare headers let a nursery miss skip the host's allocator. These are for one stream, from arrays
+/// that died with no block.
 pub(crate) const MOST_SPARES_IN_A_NURSERY: usize = 64;
 
 /// The spare headers that all streams share, which come to a few MiB.
@@ -92,7 +96,7 @@ pub(crate) const IDLE_SIZES: usize = 2048;
 
 /// A miss first merges this many dead blocks, which keeps it short, and then twice as many each
 /// time, which keeps the searches few.
-pub(crate) const FIRST_DRAINED: usize = 16;
+pub(crate) const FIRST_DRAINED: usize = 4;
 
 /// Every slow allocation polls the pending blocks, so past this many the oldest is merged.
 pub(crate) const MOST_PENDING: usize = 256;

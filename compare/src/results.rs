@@ -56,6 +56,7 @@ impl Unit {
     }
 }
 
+/// What a row should reach. The chart shows the rows that should be faster than the peers.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Target {
     /// So many times as fast as the fastest peer.
@@ -136,14 +137,6 @@ impl Row {
         let pairs = ours.iter().zip(&self.baseline.as_ref()?.samples);
         let ratios = pairs.map(|(&ours, &bare)| self.unit.cost(ours) / self.unit.cost(bare));
         quantile(&ratios.collect::<Vec<_>>(), 0.5)
-    }
-
-    pub(crate) fn meets_target(&self) -> Option<bool> {
-        Some(match self.target? {
-            Target::Faster(times) => self.lead()?.1 >= times,
-            Target::AtMost(most) if self.baseline.is_some() => self.overhead()? <= most,
-            Target::AtMost(most) => self.median(Contender::Gpugc)? <= most,
-        })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::peers::Contender;
-use crate::results::{Cell, Results, Row, Series, Target, Unit, quantile};
+use crate::results::{Cell, Results, Row, Series, Unit, quantile};
 
 pub(crate) fn markdown(results: &Results) -> String {
     let mut about = vec![results.device.clone(), results.host.clone()];
@@ -39,13 +39,13 @@ fn line(cells: impl IntoIterator<Item = String>) -> String {
 fn comparison(rows: &[Row]) -> String {
     let columns: BTreeSet<_> = rows.iter().flat_map(|row| row.cells.keys().copied()).collect();
     let names = columns.iter().map(|contender| contender.name());
-    let header = ["Workload"].into_iter().chain(names).chain(["gpugc is", "Target"]);
-    let rule = format!("|---|{}---|---|", "--:|".repeat(columns.len()));
+    let header = ["Workload"].into_iter().chain(names).chain(["gpugc is"]);
+    let rule = format!("|---|{}---|", "--:|".repeat(columns.len()));
     let mut lines = vec![line(header.map(String::from)), rule];
     lines.extend(rows.iter().map(|row| {
         let cells = columns.iter().map(|contender| cell(row.cells.get(contender), row.unit));
         let title = format!("{}, {}", row.title, row.unit.label());
-        line([title].into_iter().chain(cells).chain([standing(row), target(row)]))
+        line([title].into_iter().chain(cells).chain([standing(row)]))
     }));
     lines.join("\n")
 }
@@ -79,15 +79,6 @@ fn standing(row: &Row) -> String {
         }
         _ => String::new(),
     }
-}
-
-fn target(row: &Row) -> String {
-    let target = match row.target {
-        None => return String::new(),
-        Some(Target::Faster(times)) => format!("{times}×"),
-        Some(Target::AtMost(most)) => format!("≤ {most}×"),
-    };
-    target + row.meets_target().map_or("", |met| if met { ", met" } else { ", missed" })
 }
 
 fn scaling(all: &[Series]) -> String {

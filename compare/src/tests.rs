@@ -154,11 +154,11 @@ fn sample_results() -> Results {
 fn ratios_are_to_the_fastest_peer_or_the_baseline() {
     let table = table::markdown(&sample_results());
     for line in [
-        "| 100 ±10% | 700 | 300 | **3.00×** as fast as RMM pool | 4×, missed |",
-        "| 250 | 1,400 |  | **5.60×** as fast as PyTorch | 4×, met |",
-        "| 2.50 | 2.00 |  |  | ≤ 2×, missed |",
-        "| 50.0 | 0.50 | 2.00 | **25.0×** as fast as RMM pool | 4×, met |",
-        "| **1.040×** the time of bare (100 ±25%) | ≤ 1.05×, met |",
+        "| 100 ±10% | 700 | 300 | **3.00×** as fast as RMM pool |",
+        "| 250 | 1,400 |  | **5.60×** as fast as PyTorch |",
+        "| 2.50 | 2.00 |  |  |",
+        "| 50.0 | 0.50 | 2.00 | **25.0×** as fast as RMM pool |",
+        "| **1.040×** the time of bare (100 ±25%) |",
     ] {
         assert!(table.contains(line), "{line} is not in\n{table}");
     }

@@ -2,6 +2,8 @@
 //!
 //! Each function does what the general path in `handle` would, or else reports that it could not.
 
+use std::sync::Arc;
+
 use crate::log::event;
 use crate::memory::{ArrayHeader, Contents, Residency};
 use crate::order::Stamp;
@@ -35,23 +37,28 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
     Some((state.usage.collapse_in_order(home), len))
 }
 
-/// Gives a spare header a block from the free space, if the first span that fits needs no wait.
-/// Returns whether it did.
-#[inline(never)]
-pub(crate) fn fill(spare: &ArrayHeader, len: usize, stream: &StreamState) -> bool {
+/// A spare header with a block from the free space, if the first span that fits needs no wait. The
+/// header is `spare`, or else one of the pool's.
+#[inline(always)]
+pub(crate) fn fill(
+    spare: &mut Option<Arc<ArrayHeader>>,
+    len: usize,
+    stream: &StreamState,
+) -> Option<Arc<ArrayHeader>> {
     let (memory, stream) = (&*stream.memory, stream.id());
-    let Some(mut pool) = memory.try_pool() else { return false };
+    let mut pool = memory.try_pool()?;
     pool.free_deferred(memory, Some(stream));
     let space = &pool.pages.space;
     let clear = |&span: &_| memory.order.is_clear(space.fences(span), stream);
-    let Some(span) = space.likeliest_fit(len).filter(clear) else { return false };
-    let fenced = pool.take(span, len, spare.index);
+    let span = space.likeliest_fit(len).filter(clear)?;
+    let header = spare.take().or_else(|| pool.spare())?;
+    let fenced = pool.take(span, len, header.index);
     drop(pool);
-    let mut state = spare.lock_silently();
+    let mut state = header.lock_silently();
     state.set_block(fenced);
     state.home = stream;
     drop(state);
     memory.advance_recency();
     event!(TRACE, "malloc/free", bytes = len);
-    true
+    Some(header)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::fast_path;
-use crate::error::Result;
+use crate::error::Error;
 use crate::log::event;
 use crate::memory::{ArrayHeader, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency};
 use crate::nursery::Offer;
@@ -16,6 +16,9 @@ use crate::trace::AllocationLog;
 
 pub(crate) struct Handle(HeaderRef);
 
+/// The error is boxed, so that this is returned in registers.
+pub(crate) type Allocated = Result<Handle, Box<Error>>;
+
 impl Handle {
     /// An array with a block for `bytes`, unless that is zero.
     #[inline(always)]
@@ -24,7 +27,7 @@ impl Handle {
         bytes: usize,
         fit: Fit,
         stream: &Stream,
-    ) -> Result<Self> {
+    ) -> Allocated {
         match stream.usable_state(memory) {
             Some(state) => Self::allocate_on(memory, bytes, fit, (state, stream)),
             None => Self::allocate_on_per_thread_stream(memory, bytes, fit, stream),
@@ -37,7 +40,7 @@ impl Handle {
         bytes: usize,
         fit: Fit,
         stream: &Stream,
-    ) -> Result<Self> {
+    ) -> Allocated {
         Self::allocate_on(memory, bytes, fit, (&*stream.state(memory)?, stream))
     }
 
@@ -47,7 +50,7 @@ impl Handle {
         bytes: usize,
         fit: Fit,
         (stream, handle): (&StreamState, &Stream),
-    ) -> Result<Self> {
+    ) -> Allocated {
         let len = (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1);
         // Nurseries keep streams from waiting for each other. With only one stream at work, an
         // immovable block gains more from being placed well.
@@ -56,18 +59,39 @@ impl Handle {
         } else {
             memory.nurseries.take(stream.id(), len, bytes > 0)
         };
-        let header = match offer {
-            Offer::Block(DeadBlock::WithHeader(header)) => {
-                event!(TRACE, "malloc/nursery", bytes = len);
-                header
-            }
-            Offer::Spare(spare) if fit == Fit::Quick && fast_path::fill(&spare, len, stream) => {
-                spare
-            }
-            offer => return Self::allocate_slowly(bytes, fit, (stream, handle), offer),
+        let Offer::Block(DeadBlock::WithHeader(header)) = offer else {
+            return Self::allocate_after_a_miss(bytes, fit, (stream, handle), offer);
         };
+        event!(TRACE, "malloc/nursery", bytes = len);
         memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
         Ok(Self::first(header))
+    }
+
+    #[inline(never)]
+    fn allocate_after_a_miss(
+        bytes: usize,
+        fit: Fit,
+        (stream, handle): (&StreamState, &Stream),
+        offer: Offer<DeadBlock, Arc<ArrayHeader>>,
+    ) -> Allocated {
+        let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
+        if bytes == 0 {
+            return Ok(Self::first(ArrayHeader::new(memory)));
+        }
+        let (mut spare, block) = match offer {
+            Offer::Spare(spare) => (Some(spare), None),
+            Offer::Block(block) => (memory.nurseries.take_spare(stream.id()), Some(block)),
+            Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(stream.id()), None),
+            Offer::Nothing => (None, None),
+        };
+        if fit == Fit::Quick
+            && block.is_none()
+            && let Some(header) = fast_path::fill(&mut spare, len, stream)
+        {
+            memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+            return Ok(Self::first(header));
+        }
+        Self::allocate_slowly(bytes, fit, (stream, handle), spare, block)
     }
 
     #[inline(never)]
@@ -75,19 +99,11 @@ impl Handle {
         bytes: usize,
         fit: Fit,
         (stream, handle): (&StreamState, &Stream),
-        offer: Offer<DeadBlock, Arc<ArrayHeader>>,
-    ) -> Result<Self> {
+        spare: Option<Arc<ArrayHeader>>,
+        block: Option<DeadBlock>,
+    ) -> Allocated {
         let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
-        if bytes == 0 {
-            return Ok(Self::first(ArrayHeader::new(memory)));
-        }
-        let (spare, block) = match offer {
-            Offer::Spare(spare) => (Some(spare), None),
-            Offer::Block(block) => (memory.nurseries.take_spare(stream.id()), Some(block)),
-            Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(stream.id()), None),
-            Offer::Nothing => (None, None),
-        };
-        let spare = spare.or_else(|| memory.pool().spare(memory, stream.id()));
+        let spare = spare.or_else(|| memory.pool().spare());
         let header = spare.unwrap_or_else(|| ArrayHeader::new(memory));
         let fenced = match block.and_then(|block| memory.pool().reassign(block, header.index)) {
             Some(fenced) => Some(fenced),

@@ -22,7 +22,7 @@ use gpugc_collector::{Trace, Tracer};
 pub use self::guard::{ReadGuard, WriteGuard};
 pub(crate) use self::guard_set::{List, Stack};
 pub use self::guard_set::{Reading, Wants, Writing};
-use self::handle::Handle;
+pub(crate) use self::handle::{Allocated, Handle};
 pub(crate) use self::outputs::Allocate;
 pub use self::outputs::{Output, Outputs};
 pub use self::pin::Pin;
@@ -51,9 +51,17 @@ pub struct Array<T> {
     /// The view's offset, in bytes.
     start: usize,
     pub(crate) len: usize,
-    /// The view covers all of its storage, but for any that is spare.
-    pub(crate) whole: bool,
+    pub(crate) extent: Extent,
     element: PhantomData<fn() -> T>,
+}
+
+/// How much of its storage a view covers, leaving out any that is spare. It is a whole word, since
+/// an array with padding is moved through memory, and loading that stalls on the narrower stores.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(usize)]
+pub(crate) enum Extent {
+    Whole,
+    Part,
 }
 
 /// The bytes of `len` elements, if they can be an array.
@@ -88,7 +96,6 @@ pub(crate) fn same_len(from: usize, to: usize) -> Result<()> {
 }
 
 impl<T: Pod> Array<T> {
-    #[inline(always)]
     pub(crate) fn allocate(
         memory: &Arc<DeviceState>,
         len: usize,
@@ -96,8 +103,19 @@ impl<T: Pod> Array<T> {
         stream: &Stream,
         source: Source,
     ) -> Result<Self> {
-        let handle = Handle::allocate(memory, byte_len::<T>(len)?, fit, stream)?;
-        Ok(Self::new(handle, len, source))
+        Self::allocate_with(len, source, |bytes| Handle::allocate(memory, bytes, fit, stream))
+    }
+
+    #[inline(always)]
+    pub(crate) fn allocate_with(
+        len: usize,
+        source: Source,
+        allocate: impl FnOnce(usize) -> Allocated,
+    ) -> Result<Self> {
+        match allocate(byte_len::<T>(len)?) {
+            Ok(handle) => Ok(Self::new(handle, len, source)),
+            Err(error) => Err(*error),
+        }
     }
 
     /// `data` has the bytes of `len` elements.
@@ -109,7 +127,7 @@ impl<T: Pod> Array<T> {
     #[inline]
     fn new(handle: Handle, len: usize, source: Source) -> Self {
         handle.set_source(source);
-        Self { handle, start: 0, len, whole: true, element: PhantomData }
+        Self { handle, start: 0, len, extent: Extent::Whole, element: PhantomData }
     }
 
     /// The number of elements.
@@ -138,7 +156,7 @@ impl<T: Pod> Array<T> {
             (Some(start), Some(end)) if start <= end && end <= self.len => Ok(Self {
                 start: self.start + start * size_of::<T>(),
                 len: end - start,
-                whole: self.whole && end - start == self.len,
+                extent: if end - start == self.len { self.extent } else { Extent::Part },
                 ..self.clone()
             }),
             _ => {
@@ -151,8 +169,8 @@ impl<T: Pod> Array<T> {
     /// The same bytes as elements of another type.
     pub fn cast<U: Pod>(&self) -> Result<Array<U>> {
         let len = elements_in::<U>(self.start, self.bytes().len())?;
-        let Self { start, whole, .. } = *self;
-        Ok(Array { handle: self.handle.clone(), start, len, whole, element: PhantomData })
+        let Self { start, extent, .. } = *self;
+        Ok(Array { handle: self.handle.clone(), start, len, extent, element: PhantomData })
     }
 
     /// Whether nothing else can see this storage: no clone, view, weak handle, guard, pin or graph.
@@ -218,7 +236,7 @@ impl<T: Pod> Array<T> {
 
     #[inline]
     pub(crate) fn want(&self, access: Access) -> BorrowRequest<'_> {
-        let view_access = (!self.whole).then_some(access);
+        let view_access = (self.extent == Extent::Part).then_some(access);
         let access = if view_access == Some(Access::Overwrite) { Access::Write } else { access };
         let (header, range, purpose) = (&*self.handle, self.bytes(), Purpose::Guard);
         BorrowRequest { header, range, access, view_access, purpose }

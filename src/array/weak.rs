@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use bytemuck::Pod;
 use gpugc_collector::{Trace, Tracer};
 
-use super::Array;
 use super::handle::Handle;
+use super::{Array, Extent};
 use crate::memory::DeviceState;
 use crate::space::ArrayIndex;
 
@@ -20,7 +20,7 @@ pub struct WeakArray<T> {
     watcher: Arc<()>,
     start: usize,
     len: usize,
-    whole: bool,
+    extent: Extent,
     element: PhantomData<fn() -> T>,
 }
 
@@ -32,8 +32,8 @@ impl<T: Pod> Array<T> {
                 (state.generation, Arc::clone(&state.extras.get_or_insert_default().watchers))
             });
         let (memory, index) = (Arc::downgrade(&self.handle.memory), self.handle.index);
-        let Self { start, len, whole, element, .. } = *self;
-        WeakArray { memory, index, generation, watcher, start, len, whole, element }
+        let Self { start, len, extent, element, .. } = *self;
+        WeakArray { memory, index, generation, watcher, start, len, extent, element }
     }
 }
 
@@ -42,8 +42,8 @@ impl<T: Pod> WeakArray<T> {
     pub fn upgrade(&self) -> Option<Array<T>> {
         let memory = self.memory.upgrade().filter(|memory| !memory.driver().forked())?;
         let handle = Handle::revive(memory.table.get(self.index)?, self.generation)?;
-        let Self { start, len, whole, element, .. } = *self;
-        Some(Array { handle, start, len, whole, element })
+        let Self { start, len, extent, element, .. } = *self;
+        Some(Array { handle, start, len, extent, element })
     }
 }
 

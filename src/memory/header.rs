@@ -200,10 +200,9 @@ impl ArrayHeader {
         match disposal {
             Disposal::Spare(home) => drop(memory.nurseries.keep_spare(home, self)),
             Disposal::Nursery(last_work, len) => {
-                match memory.nurseries.keep(last_work, len, DeadBlock::WithHeader(self)).map(drop) {
+                match memory.nurseries.keep(last_work, len, self).map(drop) {
                     Ok(()) => event!(TRACE, "finalise/nursery", bytes = len),
-                    Err(DeadBlock::WithHeader(unkept)) => unkept.defer(),
-                    Err(DeadBlock::Alone(_)) => {}
+                    Err(unkept) => unkept.defer(),
                 }
             }
             Disposal::Deferred => self.defer(),

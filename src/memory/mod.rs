@@ -77,6 +77,13 @@ pub(crate) enum DeadBlock {
     Alone(Box<Fenced>),
 }
 
+impl From<Arc<ArrayHeader>> for DeadBlock {
+    #[inline(always)]
+    fn from(header: Arc<ArrayHeader>) -> Self {
+        Self::WithHeader(header)
+    }
+}
+
 impl DeadBlock {
     /// For prefetching only.
     pub(crate) fn span(&self) -> SpanId {

@@ -98,15 +98,10 @@ impl Pool {
         self.pages.space.set_owner(block, owner);
     }
 
-    /// Takes a spare header, and moves more into the stream's nursery for its next allocations.
-    pub(crate) fn spare(
-        &mut self,
-        memory: &DeviceState,
-        stream: StreamId,
-    ) -> Option<Arc<ArrayHeader>> {
-        let spare = self.spares.pop()?;
-        memory.nurseries.keep_spares(stream, &mut self.spares);
-        Some(spare)
+    /// The header that was spared last, which is the likeliest to be cached.
+    #[inline]
+    pub(crate) fn spare(&mut self) -> Option<Arc<ArrayHeader>> {
+        self.spares.pop()
     }
 
     pub(crate) fn drop_spares(&mut self) {

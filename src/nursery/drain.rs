@@ -13,9 +13,10 @@ impl<D, S> Nurseries<D, S> {
         self.defer_all(std::iter::once(dead));
     }
 
+    #[inline(always)]
     pub(super) fn defer_all(&self, dead: impl Iterator<Item = D>) {
-        if let Some(deferred) = &mut *self.shared.0.deferred.lock() {
-            deferred.extend(dead);
+        if let Some(deferred) = &mut *self.shared.0.deferred.lock_silently() {
+            dead.for_each(|dead| deferred.push(dead));
             self.shared.0.has_deferred.store(true, Relaxed);
         }
     }
@@ -24,7 +25,7 @@ impl<D, S> Nurseries<D, S> {
     #[inline]
     pub(crate) fn take_deferred(&self, empty: &mut Vec<D>) {
         if self.shared.0.has_deferred.load(Relaxed)
-            && let Some(deferred) = &mut *self.shared.0.deferred.lock()
+            && let Some(deferred) = &mut *self.shared.0.deferred.lock_silently()
         {
             mem::swap(deferred, empty);
             self.shared.0.has_deferred.store(false, Relaxed);

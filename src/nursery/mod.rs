@@ -20,7 +20,8 @@ use crate::shim::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::thread;
 use crate::tuning::{
-    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_TOGETHER,
+    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_AT_A_MISS,
+    SHED_WHEN_FULL,
 };
 
 /// Nurseries of dead blocks `D`, and of spare array headers `S` that have no block.
@@ -187,7 +188,7 @@ impl<D, S> Nurseries<D, S> {
         if len > LARGEST_MISS_WITHOUT_SHEDDING
             && nursery.blocks.bytes() > self.shed_above.load(Relaxed)
         {
-            let kept = nursery.blocks.count().saturating_sub(SHED_TOGETHER);
+            let kept = nursery.blocks.count().saturating_sub(SHED_AT_A_MISS);
             self.shed(&mut nursery.blocks, usize::MAX, kept);
         }
         None
@@ -201,12 +202,17 @@ impl<D, S> Nurseries<D, S> {
     /// Keeps a block in the nursery of the stamp's stream, or hands it back. The nursery cannot be
     /// closed until the result drops.
     #[inline(always)]
-    pub(crate) fn keep(&self, last_work: Stamp, len: usize, dead: D) -> Result<impl Sized, D> {
+    pub(crate) fn keep<T: Into<D>>(
+        &self,
+        last_work: Stamp,
+        len: usize,
+        dead: T,
+    ) -> Result<impl Sized, T> {
         let stream = last_work.stream();
         let slot = self.by_stream.get(stream);
         let remote = slot.owner_thread.load(Relaxed) != thread::known_id();
         if remote && let Some(mut remote_frees) = Self::open_remote_frees(slot) {
-            remote_frees.blocks.push((len, last_work, dead));
+            remote_frees.blocks.push((len, last_work, dead.into()));
             return Ok(KeptUnder::Remote(remote_frees));
         }
         let mut nursery = slot.nursery.0.lock_silently();
@@ -225,9 +231,9 @@ impl<D, S> Nurseries<D, S> {
         if remote && self.limit == usize::MAX {
             self.take_remote_frees(slot, &mut nursery, true);
         }
-        nursery.blocks.push(len, last_work, dead);
+        nursery.blocks.push(len, last_work, dead.into());
         if nursery.blocks.count() > MOST_NURSERY_BLOCKS {
-            self.shed(&mut nursery.blocks, self.limit, MOST_NURSERY_BLOCKS - SHED_TOGETHER);
+            self.shed(&mut nursery.blocks, self.limit, MOST_NURSERY_BLOCKS - SHED_WHEN_FULL);
         } else if nursery.blocks.bytes() > self.limit {
             self.shed(&mut nursery.blocks, self.limit, MOST_NURSERY_BLOCKS);
         }
@@ -241,25 +247,16 @@ impl<D, S> Nurseries<D, S> {
     }
 
     /// Defers the oldest blocks until no more than `bytes` and `count` are left.
-    #[cold]
+    #[inline(never)]
     fn shed(&self, blocks: &mut Lru<D>, bytes: usize, count: usize) {
         let too_full = |blocks: &Lru<_>| blocks.bytes() > bytes || blocks.count() > count;
-        if too_full(blocks) {
-            self.defer_all(std::iter::from_fn(|| {
-                too_full(blocks).then(|| blocks.pop_oldest()).flatten()
-            }));
-        }
+        self.defer_all(std::iter::from_fn(|| {
+            too_full(blocks).then(|| blocks.pop_oldest()).flatten()
+        }));
     }
 
     pub(crate) fn take_spare(&self, stream: StreamId) -> Option<S> {
         self.of(stream).lock().spares.pop()
-    }
-
-    /// Moves spare headers into a stream's nursery, as far as it has room.
-    pub(crate) fn keep_spares(&self, stream: StreamId, spares: &mut Vec<S>) {
-        let mut nursery = self.of(stream).lock();
-        let room = if nursery.open { MOST_SPARES_IN_A_NURSERY - nursery.spares.len() } else { 0 };
-        nursery.spares.extend(spares.drain(spares.len().saturating_sub(room)..));
     }
 
     /// Keeps a spare header in a stream's nursery, or hands it back. The nursery cannot be closed

@@ -17,7 +17,7 @@ use cudarc::driver::CudaContext;
 use gpugc_collector::Heap;
 
 pub use self::builder::{Backend, Builder};
-use crate::array::{Array, Pin};
+use crate::array::{Allocated, Array, Handle, Pin};
 use crate::backend::cuda::CudaDevice;
 use crate::error::Result;
 use crate::info::Stats;
@@ -127,11 +127,32 @@ impl Runtime {
         fit: Fit,
         stream: &Stream,
     ) -> Result<Array<T>> {
-        self.ladder.safepoint(len.saturating_mul(size_of::<T>()));
-        if self.memory().timeline.is_some() {
-            return self.sampled(move || Array::allocate(self.memory(), len, fit, stream, source));
-        }
-        Array::allocate(self.memory(), len, fit, stream, source)
+        Array::allocate_with(len, source, |bytes| match fit {
+            Fit::Quick if self.memory().timeline.is_none() => self.allocate_quickly(bytes, stream),
+            _ => self.allocate_generally(source, bytes, fit, stream),
+        })
+    }
+
+    /// It is not generic, so that each call of `alloc` adds little code.
+    #[inline(never)]
+    fn allocate_quickly(&self, bytes: usize, stream: &Stream) -> Allocated {
+        self.ladder.safepoint(bytes);
+        Handle::allocate(self.memory(), bytes, Fit::Quick, stream)
+    }
+
+    #[inline(never)]
+    fn allocate_generally(
+        &self,
+        source: Source,
+        bytes: usize,
+        fit: Fit,
+        stream: &Stream,
+    ) -> Allocated {
+        self.ladder.safepoint(bytes);
+        let allocate = || {
+            Handle::allocate(self.memory(), bytes, fit, stream).inspect(|it| it.set_source(source))
+        };
+        if self.memory().timeline.is_some() { self.sampled(allocate) } else { allocate() }
     }
 
     /// As [`alloc`](Self::alloc), with every byte set to zero on `stream`.

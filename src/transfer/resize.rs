@@ -8,7 +8,7 @@ use std::panic::Location;
 
 use bytemuck::Pod;
 
-use crate::array::{Array, byte_len};
+use crate::array::{Array, Extent, byte_len};
 use crate::error::{Error, Result};
 use crate::space::{ALIGNMENT, Fit};
 use crate::stream::{Access, RangeLock, Stream};
@@ -41,7 +41,7 @@ impl<T: Pod> Array<T> {
         if is_freed {
             return Err(Error::Freed);
         }
-        let is_own = self.whole && self.is_unique();
+        let is_own = self.extent == Extent::Whole && self.is_unique();
         let is_roomy = bytes <= capacity && capacity <= (2 * bytes).max(ALIGNMENT);
         let wanted = if len > self.len { with_spare(bytes, memory.budget()) } else { bytes };
         let may_evict = is_own && bytes > capacity && stream_state.allocator.may_evict();

@@ -1,7 +1,8 @@
-//! The parts that gpugc runs alone, since no peer has guards, collects or evicts.
+//! The parts that gpugc runs alone, each against the same work without it.
 
 mod cycles;
 mod eviction;
+mod growth;
 mod launch;
 mod scaling;
 
@@ -15,8 +16,9 @@ use crate::results::{Baseline, Cell, Results, Row};
 /// Takes the number of rounds, and adds what it measures.
 type Part = fn(usize, &mut Results);
 
-pub(crate) const PARTS: [(&str, Part); 6] = [
+pub(crate) const PARTS: [(&str, Part); 7] = [
     ("launch", launch::measure),
+    ("growth", growth::measure),
     ("cycles", cycles::measure),
     ("eviction", eviction::measure),
     ("scaling/arrays", scaling::arrays),

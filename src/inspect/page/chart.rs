@@ -183,7 +183,7 @@ impl Display for Chart<'_> {
         let (height, count) = (PLOT as usize + AXIS + 4 * MARK_ROW, self.series.buckets.len());
         writeln!(
             f,
-            r#"</ul><svg class="chart" height="{height}" aria-label="DeviceState over time">"#
+            r#"</ul><svg class="chart" height="{height}" aria-label="Memory over time">"#
         )?;
         writeln!(
             f,

@@ -163,6 +163,9 @@ impl World<'_> {
             let is_large = self.model.bytes(kept.len) > self.budget(view.side) / 2;
             self.totals.grown_over_half_the_budget += u64::from(is_large && len > kept.len);
             view.span = self.model.add(len);
+            if !self.is_promised(view.side) || self.faults.is_armed() {
+                self.oversized.push(view.span.store);
+            }
             self.model.apply(view.span, Effect::Set(Cell::ZERO));
             self.model.apply(Span { len: kept.len, ..view.span }, Effect::Copy(kept));
         }

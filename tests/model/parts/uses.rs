@@ -125,7 +125,7 @@ impl World<'_> {
     /// For a call that needs the view's whole array, which may have spare storage.
     fn judge_whole<T>(&mut self, result: Result<T>, view: &View) -> Option<T> {
         self.touch(view.span);
-        let needs = 2 * self.model.block_bytes(view.span.store) + self.model.page;
+        let needs = self.storage(view.span.store) + self.model.page;
         self.judge(
             result,
             view.side,

@@ -81,6 +81,8 @@ pub(super) struct World<'t> {
     pub(super) model: Model,
     /// The stores that recipes have read.
     pub(super) inputs: Vec<usize>,
+    /// The stores that may have shrunk in place, for lack of room, and kept their old storage.
+    pub(super) oversized: Vec<usize>,
     pub(super) faults: Faults,
     settings: Settings,
     pub(super) op: Op,
@@ -133,9 +135,20 @@ impl World<'_> {
         let Some(&op) = ops.first() else { return };
         let (sides, page) = settings.build(backend);
         let (model, faults) = (Model::new(page), Faults::new(sides[0].rig.simulator.clone(), page));
-        let (guards, arrays, inputs) = Default::default();
-        let mut world =
-            World { guards, arrays, sides, model, inputs, faults, settings, op, now: 0, totals };
+        let (guards, arrays, inputs, oversized) = Default::default();
+        let mut world = World {
+            guards,
+            arrays,
+            sides,
+            model,
+            inputs,
+            oversized,
+            faults,
+            settings,
+            op,
+            now: 0,
+            totals,
+        };
         for &op in ops {
             (world.op, world.now) = (op, world.now + 1);
             let micros = MICROS[world.seed() as usize % MICROS.len()];
@@ -288,12 +301,17 @@ impl World<'_> {
         (self.model.bytes(span.len) + 2 * ALIGNMENT).max(self.model.page / 4)
     }
 
+    /// The most storage that an array may have, with any that is spare.
+    pub(super) fn storage(&self, store: usize) -> usize {
+        if self.oversized.contains(&store) { 1 << 40 } else { 2 * self.model.block_bytes(store) }
+    }
+
     /// Notes a write that may have begun, whether or not its call succeeds.
     pub(super) fn touch(&mut self, span: Span) {
         self.model.stores[span.store].original = false;
     }
 
-    fn is_promised(&self, side: usize) -> bool {
+    pub(super) fn is_promised(&self, side: usize) -> bool {
         let has_room = self.settings.limits.is_none_or(|(_, disk)| disk == Some(ENDLESS_DISK));
         has_room && !self.settings.slabs && self.guards.iter().all(|held| held.side != side)
     }
@@ -325,7 +343,7 @@ impl World<'_> {
         let may_conflict = needs_whole && accesses.iter().any(|it| is_written(it.span.store));
         // A write keeps the old value for a dropped array, which takes the whole array.
         let inputs = accesses.iter().filter(|it| it.writes && self.inputs.contains(&it.span.store));
-        let whole: usize = inputs.map(|it| 2 * self.model.block_bytes(it.span.store)).sum();
+        let whole: usize = inputs.map(|it| self.storage(it.span.store)).sum();
         let is_promised = self.is_promised(side) && needs + whole <= self.budget(side);
         self.totals.calls_under_the_promise += u64::from(is_promised);
         match result {
