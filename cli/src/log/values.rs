@@ -12,9 +12,11 @@ const NOT_WHOLE: &str = "is not a whole number of bytes";
 /// A GPU spins for a launch's time and cannot be interrupted, so a wrong one must not last hours.
 const LONGEST_LAUNCH_NANOSECONDS: u64 = 60_000_000_000;
 
-const KINDS: [(&str, Kind); 6] = [
+const KINDS: [(&str, Kind); 7] = [
     ("allocate", Kind::Block(Action::Allocate)),
     ("free", Kind::Block(Action::Free)),
+    // RMM writes `free`, and its guide says `deallocate`.
+    ("deallocate", Kind::Block(Action::Free)),
     ("read", Kind::Use(Access::Read)),
     ("write", Kind::Use(Access::Write)),
     ("overwrite", Kind::Use(Access::Overwrite)),

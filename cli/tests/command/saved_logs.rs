@@ -169,3 +169,8 @@ fn a_header_alone_is_an_empty_log() {
     assert_eq!(run.totals(), [0; 4]);
     assert!(run.err.contains("no allocations"));
 }
+
+#[test]
+fn a_free_may_be_called_deallocate() {
+    assert_reads_clean(CLEAN.replace("free", "deallocate"), "");
+}
