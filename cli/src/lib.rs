@@ -25,9 +25,9 @@ pub use self::log::read_whole as read_log;
 #[command(name = "gpugc", version)]
 #[command(after_help = "Exit status: 0 done, 1 out of memory or failed verification, 2 bad input.")]
 enum Command {
-    /// Run an allocation log in RMM's CSV format under a memory budget
+    /// Run an allocation log in RMM's CSV format, or a PyTorch memory snapshot, under a memory budget
     Replay(replay::Options),
-    /// Show what a log never frees, its peak, its growth and its sizes
+    /// Show what a log or a snapshot never frees, its peak, its growth and its sizes
     Inspect(inspect::Options),
     /// List the back ends that can be used, and why any cannot
     Devices,

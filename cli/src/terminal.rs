@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
 
 use crate::events;
 use crate::failure::Failure;
@@ -17,6 +18,21 @@ pub(crate) fn escape(text: &str) -> String {
         }
     }
     escaped
+}
+
+/// JSON that stays valid when printed: what [`escape`] would spell out is in JSON's own notation.
+pub(crate) fn json(value: &impl Serialize) -> Result<String, Failure> {
+    let plain = serde_json::to_string_pretty(value).map_err(Failure::failed)?;
+    let mut json = String::with_capacity(plain.len());
+    for character in plain.chars() {
+        if matches!(character, '\n' | ' '..='~') || character.escape_debug().len() == 1 {
+            json.push(character);
+        } else {
+            let units = character.encode_utf16(&mut [0; 2]).to_vec();
+            json.extend(units.iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    Ok(json)
 }
 
 /// Writes one line to standard error. If that fails, there is nowhere to report it.

@@ -1,6 +1,7 @@
 //! `gpugc inspect`: what a log says by itself, gathered in one pass.
 
 mod growth;
+mod holders;
 mod launches;
 mod sizes;
 mod survey;
@@ -15,11 +16,12 @@ use crate::log::{self, Entry};
 use crate::page::PageFile;
 use crate::replay::{self, Recording};
 use crate::schedule::Schedule;
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The log, plain or gzipped; - for standard input
-    log: PathBuf,
+    #[command(flatten)]
+    log: log::Input,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -30,7 +32,7 @@ pub(crate) struct Options {
 
 /// Returns the text for standard output.
 pub(crate) fn run(options: &Options) -> Result<String, Failure> {
-    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
+    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log.path));
     let mut recording = page.transpose()?.map(|page| Recording::new(Some(page)));
     let (mut survey, mut schedule) = (Survey::default(), Schedule::default());
     let totals = log::read(&options.log, |entry| {
@@ -44,9 +46,5 @@ pub(crate) fn run(options: &Options) -> Result<String, Failure> {
     if let Some(recording) = recording {
         replay::draw(recording, &schedule, &options.log, &findings.totals)?;
     }
-    if options.json {
-        serde_json::to_string_pretty(&findings).map_err(Failure::failed)
-    } else {
-        Ok(text::render(&findings))
-    }
+    if options.json { terminal::json(&findings) } else { Ok(text::render(&findings)) }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::growth::{Growth, Period};
+use super::holders::{BySource, Holders};
 use super::launches::Launches;
 use super::sizes::{Class, Sizes};
 use super::unfreed::{Group, Unfreed};
@@ -23,6 +24,8 @@ pub(super) struct Findings {
     pub(super) sizes: Vec<Class>,
     #[serde(flatten)]
     pub(super) launches: Option<Launches>,
+    #[serde(flatten)]
+    pub(super) by_source: Option<BySource>,
 }
 
 struct Peak {
@@ -36,6 +39,7 @@ pub(super) struct Survey {
     live_bytes: u64,
     peak: Option<Peak>,
     unfreed: Unfreed,
+    holders: Holders,
     growth: Growth,
     sizes: Sizes,
 }
@@ -51,10 +55,12 @@ impl Survey {
             }
             Action::Free => self.live_bytes -= bytes,
         }
-        if self.peak.as_ref().is_none_or(|peak| self.live_bytes > peak.bytes) {
+        let is_new_peak = self.peak.as_ref().is_none_or(|peak| self.live_bytes > peak.bytes);
+        if is_new_peak {
             self.peak = Some(Peak { bytes: self.live_bytes, line, at });
         }
         self.unfreed.add(event);
+        self.holders.add(event, is_new_peak);
         self.growth.add(event, self.live_bytes);
     }
 
@@ -62,6 +68,7 @@ impl Survey {
         let timed = totals.has_times();
         Findings {
             launches: Launches::of(schedule, totals.peak_live_bytes),
+            by_source: totals.snapshot.as_ref().map(|it| self.holders.by_source(&it.sites)),
             totals,
             peak_line: self.peak.as_ref().map(|peak| peak.line),
             peak_seconds: self.peak.filter(|_| timed).map(|peak| peak.at.as_secs_f64()),

@@ -3,19 +3,24 @@
 use gpugc::Bytes;
 
 use super::growth::Period;
+use super::holders::Holder;
 use super::launches::Launches;
 use super::sizes::Class;
 use super::survey::Findings;
 use super::unfreed::Group;
+use crate::log::Snapshot;
+use crate::terminal;
 
 const MOST_GROUPS: usize = 20;
+const MOST_LIBRARY_LINES: usize = 5;
 const LONGEST_BAR: u128 = 24;
 
 pub(super) fn render(findings: &Findings) -> String {
     let Findings { totals, peak_line, peak_seconds, .. } = findings;
     let over = totals.log_seconds.map(|time| format!(", over {time:.3} s")).unwrap_or_default();
     let when = peak_seconds.map(|time| format!(", after {time:.3} s")).unwrap_or_default();
-    let line = peak_line.map(|line| format!(" at line {line}")).unwrap_or_default();
+    let unit = totals.unit();
+    let line = peak_line.map(|line| format!(" at {unit} {line}")).unwrap_or_default();
     let mut summary = vec![
         ("allocations", format!("{}{over}", totals.allocations)),
         ("peak live", format!("{}{line}{when}", size(totals.peak_live_bytes))),
@@ -29,10 +34,63 @@ pub(super) fn render(findings: &Findings) -> String {
             ("largest launch", format!("{bytes} at line {line}; no smaller budget can work")),
         ]);
     }
-    let summary = summary.iter().map(|(label, value)| format!("{label:<16} {value}\n")).collect();
-    let bounds = findings.launches.as_ref().map(bounds).unwrap_or_default();
-    [summary, bounds, unfreed(&findings.unfreed), growth(&findings.growth), sizes(&findings.sizes)]
-        .concat()
+    summary.extend(totals.snapshot.iter().flat_map(about_snapshot));
+    let mut text: String =
+        summary.iter().map(|(label, value)| format!("{label:<16} {value}\n")).collect();
+    text.extend(findings.launches.as_ref().map(bounds));
+    // Without a history there is only one moment, so nothing grows and the peak is the end.
+    let is_one_moment = totals.snapshot.as_ref().is_some_and(|it| it.history_entries == 0);
+    match &findings.by_source {
+        None => text += &unfreed(&findings.unfreed),
+        Some(found) if is_one_moment => text += &holders("Live", &found.unfreed_by_source),
+        Some(found) => {
+            text += &holders("Live at the peak", &found.peak_by_source);
+            text += &holders("Never freed", &found.unfreed_by_source);
+        }
+    }
+    if !is_one_moment {
+        text += &growth(&findings.growth, unit);
+    }
+    text + &sizes(&findings.sizes)
+}
+
+fn about_snapshot(snapshot: &Snapshot) -> Vec<(&'static str, String)> {
+    let Snapshot { device, history_entries, allocations_before_history: earlier, .. } = snapshot;
+    let reserved = size(snapshot.reserved_bytes);
+    let mut lines = vec![("reserved", format!("{reserved} on device {device}, at the snapshot"))];
+    if *history_entries > 0 {
+        let text = format!("{history_entries} entries; {earlier} of the allocations are older");
+        lines.push(("history", text));
+    }
+    if let Some(last) = &snapshot.last_failure {
+        let (count, bytes, source) = (snapshot.failed_allocations, size(last.size), &last.source);
+        let text = format!("{count}, the last for {bytes} at {source}");
+        lines.push(("out of memory", terminal::escape(&text)));
+    }
+    lines
+}
+
+fn holders(title: &str, holders: &[Holder]) -> String {
+    let (shown, rest) = holders.split_at(holders.len().min(MOST_GROUPS));
+    // A line break in a name must not start a row.
+    let row = |Holder { source, holding, .. }: &Holder, indent: &str| {
+        let cells = [size(holding.bytes), holding.allocations.to_string()];
+        (cells, terminal::escape(&format!("{indent}{source}")))
+    };
+    let rows = shown.iter().flat_map(|holder| {
+        let parts = holder.library_lines.iter().take(MOST_LIBRARY_LINES);
+        [row(holder, "")].into_iter().chain(parts.map(|part| row(part, "  of which in ")))
+    });
+    let title = format!("{title}, by the line that allocated it");
+    table(&title, ["total", "count"], rows) + &more(rest.iter().map(|it| it.holding.bytes))
+}
+
+/// A line for the rows that a table leaves out, if there are any.
+fn more(rest: impl ExactSizeIterator<Item = u64>) -> String {
+    match rest.len() {
+        0 => String::new(),
+        count => format!("  and {count} more with {}; --json lists them all\n", size(rest.sum())),
+    }
 }
 
 fn bounds(launches: &Launches) -> String {
@@ -52,15 +110,10 @@ fn unfreed(groups: &[Group]) -> String {
                 .map(|number| number.to_string());
         ([size(group.bytes), count, each, group.stream.clone(), first, last], String::new())
     });
-    let mut text = table("Never freed, by size and stream", heads, rows);
-    if !rest.is_empty() {
-        let bytes = size(rest.iter().map(|group| group.bytes).sum());
-        text += &format!("  and {} more with {bytes}; --json lists them all\n", rest.len());
-    }
-    text
+    table("Never freed, by size and stream", heads, rows) + &more(rest.iter().map(|it| it.bytes))
 }
 
-fn growth(periods: &[Period]) -> String {
+fn growth(periods: &[Period], unit: &str) -> String {
     let peak = periods.iter().map(|period| period.max_live_bytes).max().unwrap_or(0);
     // Starts are round numbers, so a few decimals show them all exactly.
     let starts = periods.iter().filter_map(|period| period.start_seconds);
@@ -77,7 +130,7 @@ fn growth(periods: &[Period]) -> String {
         let (line, count) = (period.first_line.to_string(), period.allocations.to_string());
         ([from, line, count, least, end, most], bar(period.max_live_bytes, peak))
     });
-    table(title, ["from", "line", "allocations", "least", "at end", "most"], rows)
+    table(title, ["from", unit, "allocations", "least", "at end", "most"], rows)
 }
 
 fn sizes(classes: &[Class]) -> String {
@@ -90,7 +143,7 @@ fn sizes(classes: &[Class]) -> String {
     table("Sizes", ["from", "below", "allocations", "total"], rows)
 }
 
-/// Each row is its cells and a bar. Without rows there is no table.
+/// Each row is its cells, and a bar or a name. Without rows there is no table.
 fn table<const N: usize>(
     title: &str,
     heads: [&str; N],

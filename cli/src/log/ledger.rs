@@ -46,7 +46,16 @@ impl Ledger {
             Action::Free => self.free(row).map_err(|cause| Flaw::at(line, cause))?,
         };
         let block = entered.inspect_err(|&warning| warnings.add(warning, line)).ok();
-        Ok(block.map(|Block { slot, bytes, .. }| Event { line, at, action, slot, bytes, stream }))
+        let site = None;
+        Ok(block.map(|Block { slot, bytes, .. }| Event {
+            line,
+            at,
+            action,
+            slot,
+            bytes,
+            stream,
+            site,
+        }))
     }
 
     /// The live block at a pointer. One with bytes comes before any without.

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 
 use super::Flaw;
+use super::foreign::TELLING_BYTES;
 
 pub(super) const LONGEST_LINE: usize = 64 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -10,6 +11,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(super) struct Lines {
     reader: BufReader<Box<dyn Read>>,
     after_return: bool,
+    /// The first bytes, for saying what a file is if it is no log.
+    pub(super) start: Vec<u8>,
     /// The current line, without its line break.
     pub(super) text: Vec<u8>,
     /// Its number, from 1.
@@ -25,6 +28,7 @@ impl Lines {
         Self {
             reader: BufReader::with_capacity(LONGEST_LINE, reader),
             after_return: false,
+            start: Vec::new(),
             text: Vec::new(),
             number: 0,
             terminated: true,
@@ -54,6 +58,8 @@ impl Lines {
             }
             let end = memchr::memchr2(b'\n', b'\r', buffer);
             let len = end.unwrap_or(buffer.len());
+            let wanted = (TELLING_BYTES - self.start.len()).min(len + usize::from(end.is_some()));
+            self.start.extend_from_slice(&buffer[..wanted]);
             if self.text.len() + len > LONGEST_LINE {
                 let cause = format!("the line is longer than the limit of {LONGEST_LINE} bytes");
                 return Err(Flaw::at(number, cause));

@@ -1,4 +1,5 @@
-//! Reads allocation logs in RMM's CSV format, as people really save them.
+//! Reads allocation logs in RMM's CSV format, as people really save them, and PyTorch's memory
+//! [`snapshot`]s.
 //!
 //! A log is read once, from start to end, so it may be a pipe. Each layer uses the one before:
 //! [`source`] undoes compression and wide encodings, [`lines`] and [`cells`] split the text,
@@ -11,17 +12,19 @@
 
 mod cells;
 mod clock;
+mod foreign;
 mod header;
 mod launches;
 mod ledger;
 mod lines;
 mod rows;
+mod snapshot;
 mod source;
 mod values;
 mod warnings;
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -29,9 +32,25 @@ use serde::Serialize;
 use self::launches::Launches;
 use self::ledger::Ledger;
 use self::rows::{Kind, Rows};
+pub(crate) use self::snapshot::{Site, Snapshot, SourceLine};
+use self::source::Source;
 use self::warnings::Warnings;
 use crate::failure::Failure;
 use crate::terminal;
+
+const LINE: &str = "line";
+const EVENT: &str = "event";
+
+/// The arguments that say what to read.
+#[derive(clap::Args, Clone, Default)]
+pub(crate) struct Input {
+    /// The log or PyTorch memory snapshot, plain or gzipped; - for standard input
+    #[arg(value_name = "LOG")]
+    pub(crate) path: PathBuf,
+    /// Which GPU of a snapshot to read [default: the one with the highest peak]
+    #[arg(long, value_name = "N")]
+    snapshot_device: Option<usize>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -42,6 +61,7 @@ pub(crate) enum Action {
 /// An allocation, or the free of an earlier one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Event {
+    /// In a snapshot, the event's number.
     pub(crate) line: u64,
     /// Since the first row. It means nothing unless the log [has times](Totals::has_times).
     pub(crate) at: Duration,
@@ -51,6 +71,8 @@ pub(crate) struct Event {
     pub(crate) bytes: u64,
     /// The stream's handle in the logged program.
     pub(crate) stream: u64,
+    /// For an allocation in a snapshot, its place in [`Snapshot::sites`].
+    pub(crate) site: Option<usize>,
 }
 
 /// What a launch does with an array.
@@ -101,7 +123,7 @@ impl Entry {
 }
 
 /// What a log says by itself. Bytes are as requested, without rounding.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub(crate) struct Totals {
     pub(crate) allocations: u64,
     pub(crate) peak_live_bytes: u64,
@@ -109,12 +131,19 @@ pub(crate) struct Totals {
     pub(crate) unfreed_bytes: u64,
     /// The last timestamp minus the first, if they can be read.
     pub(crate) log_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) snapshot: Option<Snapshot>,
 }
 
 impl Totals {
     /// Whether the times can be read, and tell the rows apart.
     pub(crate) fn has_times(&self) -> bool {
         self.log_seconds.is_some_and(|seconds| seconds > 0.0)
+    }
+
+    /// The word for what an event's `line` counts.
+    pub(crate) fn unit(&self) -> &'static str {
+        if self.snapshot.is_some() { EVENT } else { LINE }
     }
 }
 
@@ -189,29 +218,50 @@ pub(crate) fn name(path: &Path) -> String {
     if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
 }
 
-/// Names a line of a log in a message.
-pub(crate) fn place(path: &Path, line: u64) -> String {
-    format!("{}, line {line}", name(path))
+/// Names a line of a log, or an event of a snapshot, in a message.
+pub(crate) fn place(path: &Path, unit: &str, line: u64) -> String {
+    format!("{}, {unit} {line}", name(path))
 }
 
 /// Hands each entry to `visit`, showing progress and then any warnings. `-` is standard input.
 pub(crate) fn read(
-    path: &Path,
+    input: &Input,
     mut visit: impl FnMut(&Entry) -> Result<(), Failure>,
 ) -> Result<Totals, Failure> {
-    let refuse = |Flaw { line, cause, .. }| {
-        Failure::bad_input(cause).at(line.map_or_else(|| name(path), |line| place(path, line)))
+    let path = &input.path;
+    let refuse = |unit, Flaw { line, cause, .. }| {
+        let place = line.map_or_else(|| name(path), |line| place(path, unit, line));
+        Failure::bad_input(cause).at(place)
     };
-    let mut reader = Reader::new(source::open(path).map_err(refuse)?);
-    while let Some(entry) = reader.next().map_err(refuse)? {
-        visit(&entry).map_err(|failure| failure.at(place(path, entry.line())))?;
-    }
-    let (totals, warnings) = reader.finish();
-    for (line, text) in warnings.summarise() {
-        terminal::say(&format!("warning: {}: {text}", place(path, line)));
-    }
+    let warn = |place: String, text: &str| terminal::say(&format!("warning: {place}: {text}"));
+    let mut visit_all = |unit, next: &mut dyn FnMut() -> Result<Option<Entry>, Flaw>| {
+        while let Some(entry) = next().map_err(|flaw| refuse(unit, flaw))? {
+            visit(&entry).map_err(|failure| failure.at(place(path, unit, entry.line())))?;
+        }
+        Ok::<_, Failure>(())
+    };
+    let totals = match source::open(path).map_err(|flaw| refuse(LINE, flaw))? {
+        Source::Text(text) => {
+            let mut reader = Reader::new(text);
+            visit_all(LINE, &mut || reader.next())?;
+            let (totals, warnings) = reader.finish();
+            warnings.summarise().for_each(|(line, text)| warn(place(path, LINE, line), &text));
+            if input.snapshot_device.is_some() {
+                warn(name(path), "--snapshot-device has no effect: this is not a snapshot");
+            }
+            totals
+        }
+        Source::Pickle(file) => {
+            let reader = snapshot::Reader::new(file, input.snapshot_device);
+            let mut reader = reader.map_err(|flaw| refuse(EVENT, flaw))?;
+            visit_all(EVENT, &mut || Ok(reader.next()?.map(Entry::Block)))?;
+            let (totals, warnings) = reader.finish();
+            warnings.iter().for_each(|text| warn(name(path), text));
+            totals
+        }
+    };
     if totals.allocations == 0 {
-        terminal::say(&format!("warning: {}: the log has no allocations", name(path)));
+        warn(name(path), "the log has no allocations");
     }
     Ok(totals)
 }
@@ -229,7 +279,10 @@ pub fn read_whole(
         let subject = line.map_or("it".into(), |line| format!("line {line}"));
         terminal::escape(&format!("{subject} {summary}: {cause}"))
     };
-    let mut reader = Reader::new(source::decode(file).map_err(refuse)?);
+    let Source::Text(text) = source::decode(file).map_err(refuse)? else {
+        return Err("it is a pickle, and the comparison reads only CSV".into());
+    };
+    let mut reader = Reader::new(text);
     while let Some(entry) = reader.next().map_err(refuse)? {
         if let Entry::Block(Event { line, action, slot, bytes, .. }) = entry {
             visit(line, slot, (action == Action::Allocate).then_some(bytes))?;

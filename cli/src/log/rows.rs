@@ -11,7 +11,7 @@ use super::clock::Clock;
 use super::header::{Header, RMM_HEADER};
 use super::lines::Lines;
 use super::warnings::{Warning, Warnings};
-use super::{Access, Action, Flaw, values};
+use super::{Access, Action, Flaw, foreign, values};
 
 /// A file that is no log is refused after this many lines of text.
 const MOST_TITLE_LINES: usize = 1000;
@@ -67,7 +67,12 @@ impl Rows {
     }
 
     pub(super) fn next(&mut self, warnings: &mut Warnings) -> Result<Option<Row>, Flaw> {
-        let mut header = self.header.map_or_else(|| self.find_header(warnings), Ok)?;
+        let mut header = match self.header {
+            Some(header) => header,
+            None => self
+                .find_header(warnings)
+                .map_err(|flaw| foreign::describe(&self.lines.start).map_or(flaw, Flaw::in_file))?,
+        };
         while self.lines.advance_past_blanks()? {
             let line = self.lines.number;
             let reject = match self.split()?.and_then(|()| self.parse(&header, line)) {

@@ -1,4 +1,5 @@
-//! Turns a file into UTF-8 text. Compression and encoding are told from the content, not the name.
+//! Turns a file into UTF-8 text or a pickle. Its kind, compression and encoding are told from the
+//! content, not the name.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
@@ -6,20 +7,19 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
-use super::Flaw;
+use super::{Flaw, foreign, snapshot};
 use crate::terminal;
 
 const GZIP: &[u8] = b"\x1f\x8b";
-const OTHER_FORMATS: [(&[u8], &str); 5] = [
-    (b"PK\x03\x04", "a zip archive or a workbook"),
-    (b"\xd0\xcf\x11\xe0", "a workbook"),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (b"\xfd7zX", "compressed with xz"),
-    (b"BZh9", "compressed with bzip2"),
-];
+
+pub(super) enum Source {
+    /// In UTF-8.
+    Text(Box<dyn Read>),
+    Pickle(Box<dyn Read>),
+}
 
 /// Decodes a file, or standard input for `-`, and shows the progress of reading it.
-pub(super) fn open(path: &Path) -> Result<Box<dyn Read>, Flaw> {
+pub(super) fn open(path: &Path) -> Result<Source, Flaw> {
     let (file, len): (Box<dyn Read>, _) = if path == Path::new("-") {
         (Box::new(io::stdin()), None)
     } else {
@@ -31,7 +31,7 @@ pub(super) fn open(path: &Path) -> Result<Box<dyn Read>, Flaw> {
 }
 
 /// Reading fails with [`ErrorKind::UnexpectedEof`] where a compressed file is cut short.
-pub(super) fn decode(file: impl Read + 'static) -> Result<Box<dyn Read>, Flaw> {
+pub(super) fn decode(file: impl Read + 'static) -> Result<Source, Flaw> {
     let (mut start, mut bytes) = peek(file)?;
     // A download sometimes compresses a compressed file again.
     for _ in 0..2 {
@@ -39,8 +39,14 @@ pub(super) fn decode(file: impl Read + 'static) -> Result<Box<dyn Read>, Flaw> {
             (start, bytes) = peek(MultiGzDecoder::new(bytes))?;
         }
     }
-    if let Some((_, format)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        return Err(Flaw::in_file(format!("this is {format}; a log is CSV, plain or gzipped")));
+    if foreign::is_container(&start) {
+        let mut start = Vec::new();
+        // It is refused either way, and more of it only makes the message more exact.
+        _ = bytes.take(foreign::TELLING_BYTES as u64).read_to_end(&mut start);
+        return Err(Flaw::in_file(foreign::describe(&start).unwrap_or_default()));
+    }
+    if snapshot::is_pickle(&start) {
+        return Ok(Source::Pickle(bytes));
     }
     // Without a byte-order mark, the zeros in an ASCII character give the encoding away.
     let (width, big_endian) = match start[..] {
@@ -48,9 +54,9 @@ pub(super) fn decode(file: impl Read + 'static) -> Result<Box<dyn Read>, Flaw> {
         [0, 0, 0xfe, 0xff] | [0, 0, 0, 1..=255] => (4, true),
         [0xff, 0xfe, ..] | [1..=255, 0, ..] => (2, false),
         [0xfe, 0xff, ..] | [0, 1..=255, ..] => (2, true),
-        _ => return Ok(bytes),
+        _ => return Ok(Source::Text(bytes)),
     };
-    Ok(Box::new(Wide { units: BufReader::new(bytes), width, big_endian }))
+    Ok(Source::Text(Box::new(Wide { units: BufReader::new(bytes), width, big_endian })))
 }
 
 /// The first four bytes, and a reader that still starts with them.

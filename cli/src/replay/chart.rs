@@ -10,7 +10,8 @@ use super::tape::{Numbers, Tape};
 use crate::failure::Failure;
 use crate::log::{Action, Entry, Totals};
 
-/// What the page needs and a step lacks: each row's time, and each allocation's own stream.
+/// What the page needs and a step lacks: each row's time, and each allocation's own stream or,
+/// in a snapshot, its site.
 #[derive(Default)]
 pub(super) struct Notes {
     tape: Tape,
@@ -19,15 +20,17 @@ pub(super) struct Notes {
 
 impl Notes {
     pub(super) fn push(&mut self, entry: &Entry) -> Result<(), Failure> {
-        let (at, stream) = match entry {
-            Entry::Block(event) if event.action == Action::Allocate => (event.at, event.stream),
+        let (at, origin) = match entry {
+            Entry::Block(event) if event.action == Action::Allocate => {
+                (event.at, event.site.map_or(event.stream, |site| site as u64))
+            }
             Entry::Block(event) => (event.at, 0),
             Entry::Launch(launch) => (launch.at, 0),
         };
         // Threads log slightly out of order, and the page's time must not run backwards.
         let pause = at.saturating_sub(self.latest);
         self.latest += pause;
-        self.tape.push(&[pause.as_nanos() as u64, stream])
+        self.tape.push(&[pause.as_nanos() as u64, origin])
     }
 }
 
@@ -36,24 +39,20 @@ pub(super) struct Chart<'a> {
     rt: &'a Runtime,
     notes: &'a Notes,
     unread: Numbers<'a>,
-    timed: bool,
+    totals: &'a Totals,
     now: Duration,
 }
 
 impl<'a> Chart<'a> {
-    pub(super) fn new(rt: &'a Runtime, notes: &'a Notes, totals: &Totals) -> Self {
-        Self::start(rt, notes, totals.has_times())
+    pub(super) fn new(rt: &'a Runtime, notes: &'a Notes, totals: &'a Totals) -> Self {
+        let mut timeline = Timeline::new();
+        timeline.sample(rt, Duration::ZERO);
+        Self { timeline, rt, notes, unread: notes.tape.numbers(), totals, now: Duration::ZERO }
     }
 
     /// Forgets the passes so far.
     pub(super) fn restart(&mut self) {
-        *self = Self::start(self.rt, self.notes, self.timed);
-    }
-
-    fn start(rt: &'a Runtime, notes: &'a Notes, timed: bool) -> Self {
-        let mut timeline = Timeline::new();
-        timeline.sample(rt, Duration::ZERO);
-        Self { timeline, rt, notes, unread: notes.tape.numbers(), timed, now: Duration::ZERO }
+        *self = Self::new(self.rt, self.notes, self.totals);
     }
 
     /// Plays the steps one at a time, so that labels and samples stay out of the player's timing.
@@ -64,14 +63,20 @@ impl<'a> Chart<'a> {
                 player.play(&[*step])?;
                 continue;
             }
-            let [pause, stream] = [(); 2].map(|()| self.unread.next().unwrap_or(0));
-            self.now +=
-                if self.timed { Duration::from_nanos(pause) } else { Duration::from_micros(1) };
+            let [pause, origin] = [(); 2].map(|()| self.unread.next().unwrap_or(0));
+            self.now += if self.totals.has_times() {
+                Duration::from_nanos(pause)
+            } else {
+                Duration::from_micros(1)
+            };
             let played = player.play(&[*step]);
             if let Op::Allocate { slot, bytes } = step.op
                 && let Some(array) = player.array(slot)
             {
-                array.set_label(&format!("{} on stream {stream:#x}", Bytes(bytes)));
+                array.set_label(&match &self.totals.snapshot {
+                    Some(snapshot) => snapshot.sites[origin as usize].source.to_string(),
+                    None => format!("{} on stream {origin:#x}", Bytes(bytes)),
+                });
             }
             // A step that fails may have moved or evicted arrays first.
             self.timeline.sample(self.rt, self.now);
@@ -82,7 +87,8 @@ impl<'a> Chart<'a> {
 
     /// `figures` join the list at the top of the page.
     pub(super) fn to_html(&self, title: &str, figures: &[(&str, Bytes)]) -> String {
-        let scale = if self.timed { "" } else { " (no usable times: a row counts as 1 µs)" };
+        let scale =
+            if self.totals.has_times() { "" } else { " (no usable times: a row counts as 1 µs)" };
         let items: String = (figures.iter())
             .map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>\n"))
             .collect();

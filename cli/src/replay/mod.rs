@@ -17,7 +17,7 @@ mod verify;
 use std::env::{self, VarError};
 use std::fmt::Display;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use gpugc::Backend;
@@ -35,8 +35,8 @@ use crate::terminal;
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Options {
-    /// The log, plain or gzipped; - for standard input
-    log: PathBuf,
+    #[command(flatten)]
+    log: log::Input,
     /// Where arrays live. auto is CUDA, or the simulator without a GPU [default: GPUGC_BACKEND,
     /// else auto]
     #[arg(long, value_name = "auto|cuda|host|sim")]
@@ -84,7 +84,7 @@ pub(crate) fn run(options: &Options) -> Result<String, Failure> {
         budget: or_environment(options.budget, "GPUGC_BUDGET")?,
         ..options.clone()
     };
-    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log));
+    let page = options.html.as_deref().map(|path| PageFile::open(path, &options.log.path));
     let mut recording = Recording::new(page.transpose()?);
     let mut schedule = Schedule::default();
     let totals = log::read(&options.log, |entry| {
@@ -121,10 +121,10 @@ fn warn_of_idle_flags(options: &Options, schedule: &Schedule) {
 pub(crate) fn draw(
     recording: Recording,
     schedule: &Schedule,
-    log: &Path,
+    log: &log::Input,
     totals: &Totals,
 ) -> Result<(), Failure> {
-    let options = &Options { log: log.into(), backend: Some(Backend::Sim), ..Options::default() };
+    let options = &Options { log: log.clone(), backend: Some(Backend::Sim), ..Options::default() };
     let rt = setup::open(options, totals.peak_live_bytes)?;
     if let Err(failure) = recording.play(&rt, schedule, options, totals)? {
         terminal::say(&format!("warning: the page ends early: {}", failure.message));

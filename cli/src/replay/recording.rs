@@ -58,10 +58,10 @@ impl Recording {
             ));
         }
         let Some((file, notes)) = page else {
-            return Ok(play(&script, rt, schedule, options, None));
+            return Ok(play(&script, rt, schedule, options, totals, None));
         };
         let mut chart = Chart::new(rt, &notes, totals);
-        let played = play(&script, rt, schedule, options, Some(&mut chart));
+        let played = play(&script, rt, schedule, options, totals, Some(&mut chart));
         let figures = match &played {
             Ok(passes) if !schedule.is_empty() => loads(&passes.last, rt, schedule),
             _ => Vec::new(),
@@ -79,9 +79,10 @@ fn play(
     rt: &Runtime,
     schedule: &Schedule,
     options: &Options,
+    totals: &Totals,
     mut chart: Option<&mut Chart>,
 ) -> Result<Passes, Failure> {
-    let mut player = Player::new(rt, script.streams(), schedule, options)?;
+    let mut player = Player::new(rt, script.streams(), schedule, options, totals.unit())?;
     let count = options.passes.map_or(1, NonZeroU32::get);
     let progress = terminal::progress("replaying", Some(script.len.saturating_mul(count.into())));
     let mut batch = Vec::with_capacity(BATCH);
@@ -119,7 +120,7 @@ fn loads(pass: &Pass, rt: &Runtime, schedule: &Schedule) -> Vec<(&'static str, B
 }
 
 fn title(rt: &Runtime, options: &Options, completed: bool) -> String {
-    let name = terminal::escape(&log::name(&options.log));
+    let name = terminal::escape(&log::name(&options.log.path));
     let place = match rt.backend() {
         gpugc::Backend::Sim => "the simulator",
         _ => rt.device_name(),

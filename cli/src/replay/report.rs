@@ -107,7 +107,7 @@ impl Report {
 
     pub(super) fn render(&self, json: bool) -> Result<String, Failure> {
         if json {
-            return serde_json::to_string_pretty(self).map_err(Failure::failed);
+            return terminal::json(self);
         }
         let Totals { allocations, unfreed_allocations, log_seconds, .. } = self.totals;
         let peak = self.totals.peak_live_bytes as usize;

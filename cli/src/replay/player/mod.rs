@@ -67,6 +67,8 @@ pub(super) struct Player<'a> {
     rt: Runtime,
     schedule: &'a Schedule,
     log: PathBuf,
+    /// What a step's `line` counts.
+    unit: &'static str,
     immovable: bool,
     announce: bool,
     recompute: bool,
@@ -86,6 +88,7 @@ impl<'a> Player<'a> {
         streams: usize,
         schedule: &'a Schedule,
         options: &Options,
+        unit: &'static str,
     ) -> Result<Self, Failure> {
         let has_uses = !schedule.is_empty();
         let verifier = options.verify.then(|| Verifier::new(rt).map(Arc::new)).transpose()?;
@@ -102,7 +105,8 @@ impl<'a> Player<'a> {
             move_timer: options.time_moves.then(|| MoveTimer::new(rt)),
             rt: rt.clone(),
             schedule,
-            log: options.log.clone(),
+            log: options.log.path.clone(),
+            unit,
             immovable: options.immovable,
             announce: options.announce && has_uses,
             recompute: options.recompute,
@@ -139,7 +143,7 @@ impl<'a> Player<'a> {
                 }
                 Op::Launch { nanoseconds } => self.launch(step, nanoseconds),
             };
-            played.map_err(|failure| failure.at(log::place(&self.log, step.line)))?;
+            played.map_err(|failure| failure.at(log::place(&self.log, self.unit, step.line)))?;
         }
         self.playing += started.elapsed();
         Ok(())
@@ -156,7 +160,7 @@ impl<'a> Player<'a> {
         for slot in 0..self.blocks.len() {
             if let Some(Block { line, stream, .. }) = self.blocks[slot] {
                 self.free(slot, stream)
-                    .map_err(|failure| failure.at(log::place(&self.log, line)))?;
+                    .map_err(|failure| failure.at(log::place(&self.log, self.unit, line)))?;
             }
         }
         self.streams.iter().try_for_each(Stream::synchronize)?;
@@ -197,7 +201,7 @@ impl<'a> Player<'a> {
             "verification failed: {culprit} wrong bytes ({} in all {counted})",
             damage.bytes
         );
-        Err(Failure::failed(message).at(log::place(&self.log, damage.first_line)))
+        Err(Failure::failed(message).at(log::place(&self.log, self.unit, damage.first_line)))
     }
 
     fn allocate(&mut self, step: &Step, slot: usize, bytes: usize) -> Result<(), Failure> {

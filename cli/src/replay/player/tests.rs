@@ -26,8 +26,9 @@ fn verdicts_around(
             Err(Error::Unavailable(_)) => return None,
             built => built.unwrap(),
         };
-        let options = Options { log: "a.csv".into(), verify: true, ..Options::default() };
-        let mut player = Player::new(&rt, 2, &schedule, &options).unwrap();
+        let mut options = Options { verify: true, ..Options::default() };
+        options.log.path = "a.csv".into();
+        let mut player = Player::new(&rt, 2, &schedule, &options, "line").unwrap();
         let allocate = |slot| Step {
             line: slot as u64 + 2,
             stream: 0,
