@@ -57,6 +57,30 @@ pub(crate) fn gzip(contents: impl AsRef<[u8]>) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+pub(crate) fn saved_snapshot(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/snapshots").join(name)
+}
+
+/// The value as a pickle of protocol 2. It may have whole numbers, text, arrays and objects.
+pub(crate) fn pickle(value: &Value) -> Vec<u8> {
+    fn text(text: &str) -> Vec<u8> {
+        [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+    }
+    fn encode(value: &Value) -> Vec<u8> {
+        let (start, items, end): (&[u8], Vec<u8>, &[u8]) = match value {
+            Value::String(value) => return text(value),
+            Value::Array(items) => (b"](", items.iter().flat_map(encode).collect(), b"e"),
+            Value::Object(items) => {
+                let items = items.iter().flat_map(|(key, item)| [text(key), encode(item)]);
+                (b"}(", items.flatten().collect(), b"u")
+            }
+            number => (b"\x8a\x09", number.as_u64().unwrap().to_le_bytes().into(), b"\0"),
+        };
+        [start, &items, end].concat()
+    }
+    [b"\x80\x02", &encode(value)[..], b"."].concat()
+}
+
 /// With `--json`, and on the simulator unless `flags` names a back end.
 pub(crate) fn replay_path(path: &Path, flags: &str) -> Run {
     let mut command = gpugc();
