@@ -67,10 +67,6 @@ pub(crate) const INTEGRATED_QUARTERS: usize = 3;
 /// Bounds the time that draining one nursery takes.
 pub(crate) const MOST_NURSERY_BLOCKS: usize = 4096;
 
-/// A miss makes a nursery give up this many blocks. It will get one more when that array dies, so one
-/// would never shrink it, and more would lengthen the allocation that merges them.
-pub(crate) const SHED_AT_A_MISS: usize = 2;
-
 /// A nursery that has too many blocks gives up this many, which share the cost of one lock.
 pub(crate) const SHED_WHEN_FULL: usize = 4;
 

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use crate::log::event;
-use crate::memory::{ArrayHeader, Contents, Residency};
+use crate::memory::{ArrayHeader, Contents, DeadBlock, Residency};
 use crate::order::Stamp;
 use crate::space::Block;
 use crate::stream::StreamState;
@@ -38,15 +38,21 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
 }
 
 /// A spare header with a block from the free space, if the first span that fits needs no wait. The
-/// header is `spare`, or else one of the pool's.
+/// header is `spare`, or else one of the pool's. The stream's `shed` blocks are freed first.
 #[inline(always)]
 pub(crate) fn fill(
     spare: &mut Option<Arc<ArrayHeader>>,
+    shed: (Option<DeadBlock>, Option<DeadBlock>),
     len: usize,
     stream: &StreamState,
 ) -> Option<Arc<ArrayHeader>> {
     let (memory, stream) = (&*stream.memory, stream.id());
-    let mut pool = memory.try_pool()?;
+    let Some(mut pool) = memory.try_pool() else {
+        memory.nurseries.defer_all(shed.0.into_iter().chain(shed.1));
+        return None;
+    };
+    pool.free(memory, shed.0);
+    pool.free(memory, shed.1);
     pool.free_deferred(memory, Some(stream));
     let space = &pool.pages.space;
     let clear = |&span: &_| memory.order.is_clear(space.fences(span), stream);

@@ -57,7 +57,7 @@ impl Handle {
         let offer = if fit == Fit::Tight && memory.nurseries.others_are_empty(stream.id()) {
             Offer::Nothing
         } else {
-            memory.nurseries.take(stream.id(), len, bytes > 0)
+            memory.nurseries.take(stream.id(), len, bytes > 0 && fit == Fit::Quick)
         };
         let Offer::Block(DeadBlock::WithHeader(header)) = offer else {
             return Self::allocate_after_a_miss(bytes, fit, (stream, handle), offer);
@@ -78,20 +78,21 @@ impl Handle {
         if bytes == 0 {
             return Ok(Self::first(ArrayHeader::new(memory)));
         }
-        let (mut spare, block) = match offer {
-            Offer::Spare(spare) => (Some(spare), None),
-            Offer::Block(block) => (memory.nurseries.take_spare(stream.id()), Some(block)),
-            Offer::Nothing if fit == Fit::Tight => (memory.nurseries.take_spare(stream.id()), None),
-            Offer::Nothing => (None, None),
+        let (mut spare, shed) = match offer {
+            Offer::Block(block) => {
+                return Self::allocate_slowly(bytes, fit, (stream, handle), None, Some(block));
+            }
+            Offer::Shed(oldest, next) => (None, (Some(oldest), next)),
+            Offer::Spare(spare) => (Some(spare), Default::default()),
+            Offer::Nothing => Default::default(),
         };
         if fit == Fit::Quick
-            && block.is_none()
-            && let Some(header) = fast_path::fill(&mut spare, len, stream)
+            && let Some(header) = fast_path::fill(&mut spare, shed, len, stream)
         {
             memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
             return Ok(Self::first(header));
         }
-        Self::allocate_slowly(bytes, fit, (stream, handle), spare, block)
+        Self::allocate_slowly(bytes, fit, (stream, handle), spare, None)
     }
 
     #[inline(never)]
@@ -103,7 +104,9 @@ impl Handle {
         block: Option<DeadBlock>,
     ) -> Allocated {
         let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
-        let spare = spare.or_else(|| memory.pool().spare());
+        let spare = spare
+            .or_else(|| memory.nurseries.take_spare(stream.id()))
+            .or_else(|| memory.pool().spare());
         let header = spare.unwrap_or_else(|| ArrayHeader::new(memory));
         let fenced = match block.and_then(|block| memory.pool().reassign(block, header.index)) {
             Some(fenced) => Some(fenced),

@@ -108,6 +108,16 @@ impl Pool {
         self.spares = Vec::new();
     }
 
+    /// Frees a block that the caller's stream need not wait for.
+    #[inline(always)]
+    pub(crate) fn free(&mut self, memory: &DeviceState, dead: Option<DeadBlock>) {
+        if let Some(dead) = dead
+            && let Some(fenced) = self.strip(dead)
+        {
+            self.place(memory, fenced, true);
+        }
+    }
+
     /// Frees the deferred blocks. Those that `stream` would have to wait for become pending.
     #[inline]
     pub(crate) fn free_deferred(&mut self, memory: &DeviceState, stream: Option<StreamId>) {

@@ -20,8 +20,7 @@ use crate::shim::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::thread;
 use crate::tuning::{
-    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_AT_A_MISS,
-    SHED_WHEN_FULL,
+    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_WHEN_FULL,
 };
 
 /// Nurseries of dead blocks `D`, and of spare array headers `S` that have no block.
@@ -77,6 +76,8 @@ enum KeptUnder<'a, D, S> {
 /// What a nursery has for an allocation.
 pub(crate) enum Offer<D, S> {
     Block(D),
+    /// Its two oldest blocks, which the caller frees or defers. Their headers become spares.
+    Shed(D, Option<D>),
     Spare(S),
     Nothing,
 }
@@ -153,9 +154,10 @@ impl<D, S> Nurseries<D, S> {
         &self.by_stream.get(stream).nursery.0
     }
 
-    /// The newest block of this size, or else a spare header if the caller wants one.
+    /// The newest block of this size. Failing that, a caller that will fill a new array from the free
+    /// space may get shed blocks or a spare header.
     #[inline(always)]
-    pub(crate) fn take(&self, stream: StreamId, len: usize, or_spare: bool) -> Offer<D, S> {
+    pub(crate) fn take(&self, stream: StreamId, len: usize, will_fill: bool) -> Offer<D, S> {
         let slot = self.by_stream.get(stream);
         let mut nursery = slot.nursery.0.lock_silently();
         let found = match nursery.blocks.pop_size(len) {
@@ -167,31 +169,34 @@ impl<D, S> Nurseries<D, S> {
             nursery.hit_bytes += len as u64;
             return Offer::Block(dead);
         }
-        let spare = if or_spare { nursery.spares.pop() } else { None };
+        // Dead blocks hide how large the free spans really are, and a block that is placed badly makes
+        // memory grow later.
+        if len > LARGEST_MISS_WITHOUT_SHEDDING
+            && nursery.blocks.bytes() > self.shed_above.load(Relaxed)
+            && let Some(oldest) = nursery.blocks.pop_oldest()
+        {
+            // This array will add a block when it dies, so shedding one would never shrink the nursery.
+            let next = nursery.blocks.pop_oldest();
+            if will_fill {
+                return Offer::Shed(oldest, next);
+            }
+            self.defer_all(std::iter::once(oldest).chain(next));
+        }
+        let spare = if will_fill { nursery.spares.pop() } else { None };
         spare.map_or(Offer::Nothing, Offer::Spare)
     }
 
-    /// Looks among the remote frees. Failing that, it gives up its oldest blocks: dead blocks hide
-    /// how large the free spans really are, and a block that is placed badly makes memory grow
-    /// later.
+    /// Looks among the remote frees.
     #[inline(always)]
     fn missed(&self, slot: &Slot<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
         if slot.owner_thread.load(Relaxed) != thread::id() {
             slot.owner_thread.store(thread::id(), Relaxed);
         }
-        if nursery.takes_remote_frees {
-            self.take_remote_frees(slot, nursery, true);
-            if let Some(found) = Self::look_again(nursery, len) {
-                return Some(found);
-            }
+        if !nursery.takes_remote_frees {
+            return None;
         }
-        if len > LARGEST_MISS_WITHOUT_SHEDDING
-            && nursery.blocks.bytes() > self.shed_above.load(Relaxed)
-        {
-            let kept = nursery.blocks.count().saturating_sub(SHED_AT_A_MISS);
-            self.shed(&mut nursery.blocks, usize::MAX, kept);
-        }
-        None
+        self.take_remote_frees(slot, nursery, true);
+        Self::look_again(nursery, len)
     }
 
     #[cold]

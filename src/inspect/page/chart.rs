@@ -181,10 +181,7 @@ impl Display for Chart<'_> {
         }
         key(f, "peak", "peak of live")?;
         let (height, count) = (PLOT as usize + AXIS + 4 * MARK_ROW, self.series.buckets.len());
-        writeln!(
-            f,
-            r#"</ul><svg class="chart" height="{height}" aria-label="Memory over time">"#
-        )?;
+        writeln!(f, r#"</ul><svg class="chart" height="{height}" aria-label="Memory over time">"#)?;
         writeln!(
             f,
             r#"<svg height="{PLOT}" viewBox="0 0 {count} {PLOT}" preserveAspectRatio="none">"#
