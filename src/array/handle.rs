@@ -8,7 +8,7 @@ use super::fast_path;
 use crate::error::Error;
 use crate::log::event;
 use crate::memory::{ArrayHeader, DeadBlock, DeviceState, Disposal, HeaderRef, Request, Residency};
-use crate::nursery::Offer;
+use crate::nursery::{Miss, Offer};
 use crate::space::{ALIGNMENT, Fit};
 use crate::spill::Stored;
 use crate::stream::{Stream, StreamState};
@@ -54,45 +54,51 @@ impl Handle {
         let len = (bytes + (ALIGNMENT - 1)) & !(ALIGNMENT - 1);
         // Nurseries keep streams from waiting for each other. With only one stream at work, an
         // immovable block gains more from being placed well.
-        let offer = if fit == Fit::Tight && memory.nurseries.others_are_empty(stream.id()) {
-            Offer::Nothing
-        } else {
-            memory.nurseries.take(stream.id(), len, bytes > 0 && fit == Fit::Quick)
+        if fit == Fit::Tight && memory.nurseries.others_are_empty(stream.id()) {
+            return Self::allocate_slowly(bytes, fit, (stream, handle), None, None);
+        }
+        match memory.nurseries.look_up(stream.id(), len) {
+            Ok(dead) => Self::reuse(dead, bytes, fit, (stream, handle)),
+            Err(miss) => Self::allocate_after_a_miss(miss, bytes, fit, (stream, handle)),
+        }
+    }
+
+    #[inline(always)]
+    fn reuse(dead: DeadBlock, bytes: usize, fit: Fit, on: (&StreamState, &Stream)) -> Allocated {
+        let DeadBlock::WithHeader(header) = dead else {
+            return Self::allocate_slowly(bytes, fit, on, None, Some(dead));
         };
-        let Offer::Block(DeadBlock::WithHeader(header)) = offer else {
-            return Self::allocate_after_a_miss(bytes, fit, (stream, handle), offer);
-        };
-        event!(TRACE, "malloc/nursery", bytes = len);
-        memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
-        Ok(Self::first(header))
+        event!(TRACE, "malloc/nursery", bytes = bytes.next_multiple_of(ALIGNMENT));
+        Ok(Self::logged(header, bytes, on.0))
     }
 
     #[inline(never)]
     fn allocate_after_a_miss(
+        miss: Miss<DeadBlock, Arc<ArrayHeader>>,
         bytes: usize,
         fit: Fit,
-        (stream, handle): (&StreamState, &Stream),
-        offer: Offer<DeadBlock, Arc<ArrayHeader>>,
+        on @ (stream, _): (&StreamState, &Stream),
     ) -> Allocated {
-        let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
-        if bytes == 0 {
-            return Ok(Self::first(ArrayHeader::new(memory)));
+        let (len, will_fill) = (bytes.next_multiple_of(ALIGNMENT), bytes > 0 && fit == Fit::Quick);
+        let (mut spare, shed) =
+            match stream.memory.nurseries.missed(miss, stream.id(), len, will_fill) {
+                Offer::Block(dead) => return Self::reuse(dead, bytes, fit, on),
+                Offer::Shed(oldest, next) => (None, (Some(oldest), next)),
+                Offer::Spare(spare) => (Some(spare), (None, None)),
+                Offer::Nothing => (None, (None, None)),
+            };
+        if will_fill && let Some(header) = fast_path::fill(&mut spare, shed, len, stream) {
+            return Ok(Self::logged(header, bytes, stream));
         }
-        let (mut spare, shed) = match offer {
-            Offer::Block(block) => {
-                return Self::allocate_slowly(bytes, fit, (stream, handle), None, Some(block));
-            }
-            Offer::Shed(oldest, next) => (None, (Some(oldest), next)),
-            Offer::Spare(spare) => (Some(spare), Default::default()),
-            Offer::Nothing => Default::default(),
-        };
-        if fit == Fit::Quick
-            && let Some(header) = fast_path::fill(&mut spare, shed, len, stream)
-        {
-            memory.with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
-            return Ok(Self::first(header));
-        }
-        Self::allocate_slowly(bytes, fit, (stream, handle), spare, None)
+        Self::allocate_slowly(bytes, fit, on, spare, None)
+    }
+
+    #[inline(always)]
+    fn logged(header: Arc<ArrayHeader>, bytes: usize, stream: &StreamState) -> Self {
+        stream
+            .memory
+            .with_log(|log, driver| log.allocated(header.index, bytes, stream.id(), driver));
+        Self::first(header)
     }
 
     #[inline(never)]
@@ -104,6 +110,9 @@ impl Handle {
         block: Option<DeadBlock>,
     ) -> Allocated {
         let (memory, len) = (&stream.memory, bytes.next_multiple_of(ALIGNMENT));
+        if bytes == 0 {
+            return Ok(Self::first(ArrayHeader::new(memory)));
+        }
         let spare = spare
             .or_else(|| memory.nurseries.take_spare(stream.id()))
             .or_else(|| memory.pool().spare());

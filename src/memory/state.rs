@@ -211,7 +211,7 @@ impl ArrayState {
 
     /// Takes a block without filling it. The first work on the array will follow the block's
     /// fences.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_block(&mut self, Fenced { block, fences }: Fenced) {
         self.capacity = block.len;
         self.residency.set_block(block);

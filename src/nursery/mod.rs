@@ -66,6 +66,19 @@ struct Nursery<D, S> {
     remote_batch: Vec<(usize, Stamp, D)>,
 }
 
+impl<D, S> Nursery<D, S> {
+    #[inline(always)]
+    fn hit(&mut self, len: usize) -> Option<D> {
+        let dead = self.blocks.pop_size(len)?;
+        self.hits += 1;
+        self.hit_bytes += len as u64;
+        Some(dead)
+    }
+}
+
+/// A nursery that had no block of some size. It is still locked.
+pub(crate) struct Miss<'a, D, S>(SilentGuard<'a, Nursery<D, S>>);
+
 /// The lock under which a block was kept.
 #[expect(dead_code, reason = "only held")]
 enum KeptUnder<'a, D, S> {
@@ -73,7 +86,7 @@ enum KeptUnder<'a, D, S> {
     Remote(SilentGuard<'a, RemoteFrees<D>>),
 }
 
-/// What a nursery has for an allocation.
+/// What a nursery has for an allocation after a miss.
 pub(crate) enum Offer<D, S> {
     Block(D),
     /// Its two oldest blocks, which the caller frees or defers. Their headers become spares.
@@ -154,19 +167,41 @@ impl<D, S> Nurseries<D, S> {
         &self.by_stream.get(stream).nursery.0
     }
 
-    /// The newest block of this size. Failing that, a caller that will fill a new array from the free
-    /// space may get shed blocks or a spare header.
+    /// The newest block of this size.
+    pub(crate) fn take(&self, stream: StreamId, len: usize) -> Option<D> {
+        match self.look_up(stream, len).map_err(|miss| self.missed(miss, stream, len, false)) {
+            Ok(dead) | Err(Offer::Block(dead)) => Some(dead),
+            Err(_) => None,
+        }
+    }
+
+    /// The first half of [`take`](Self::take), which is all that a hit needs.
     #[inline(always)]
-    pub(crate) fn take(&self, stream: StreamId, len: usize, will_fill: bool) -> Offer<D, S> {
+    pub(crate) fn look_up(&self, stream: StreamId, len: usize) -> Result<D, Miss<'_, D, S>> {
+        let mut nursery = self.of(stream).lock_silently();
+        match nursery.hit(len) {
+            Some(dead) => Ok(dead),
+            None => Err(Miss(nursery)),
+        }
+    }
+
+    /// The second half, which looks among the remote frees. Failing that, a caller that will fill a new
+    /// array from the free space may get shed blocks or a spare header.
+    #[inline(always)]
+    pub(crate) fn missed(
+        &self,
+        Miss(mut nursery): Miss<D, S>,
+        stream: StreamId,
+        len: usize,
+        will_fill: bool,
+    ) -> Offer<D, S> {
         let slot = self.by_stream.get(stream);
-        let mut nursery = slot.nursery.0.lock_silently();
-        let found = match nursery.blocks.pop_size(len) {
-            None => self.missed(slot, &mut nursery, len),
-            found => found,
-        };
-        if let Some(dead) = found {
-            nursery.hits += 1;
-            nursery.hit_bytes += len as u64;
+        if slot.owner_thread.load(Relaxed) != thread::id() {
+            slot.owner_thread.store(thread::id(), Relaxed);
+        }
+        if nursery.takes_remote_frees
+            && let Some(dead) = self.look_again(slot, &mut nursery, len)
+        {
             return Offer::Block(dead);
         }
         // Dead blocks hide how large the free spans really are, and a block that is placed badly makes
@@ -186,22 +221,10 @@ impl<D, S> Nurseries<D, S> {
         spare.map_or(Offer::Nothing, Offer::Spare)
     }
 
-    /// Looks among the remote frees.
-    #[inline(always)]
-    fn missed(&self, slot: &Slot<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
-        if slot.owner_thread.load(Relaxed) != thread::id() {
-            slot.owner_thread.store(thread::id(), Relaxed);
-        }
-        if !nursery.takes_remote_frees {
-            return None;
-        }
-        self.take_remote_frees(slot, nursery, true);
-        Self::look_again(nursery, len)
-    }
-
     #[cold]
-    fn look_again(nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
-        nursery.blocks.pop_size(len)
+    fn look_again(&self, slot: &Slot<D, S>, nursery: &mut Nursery<D, S>, len: usize) -> Option<D> {
+        self.take_remote_frees(slot, nursery, true);
+        nursery.hit(len)
     }
 
     /// Keeps a block in the nursery of the stamp's stream, or hands it back. The nursery cannot be

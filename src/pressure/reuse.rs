@@ -5,7 +5,6 @@ use super::Ladder;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::log::event;
 use crate::memory::{Pool, Request};
-use crate::nursery::Offer;
 use crate::order::Poller;
 use crate::space::{Fenced, Fit, SpanId};
 use crate::sync::MutexGuard;
@@ -80,7 +79,7 @@ impl Ladder {
     /// Looks in the nursery and the free space again, after a collection.
     pub(super) fn reuse(&self, request: &mut Request) -> Option<Fenced> {
         let mut pool = self.pool_in_turn(request);
-        if let Offer::Block(dead) = self.memory.nurseries.take(request.stream, request.len, false) {
+        if let Some(dead) = self.memory.nurseries.take(request.stream, request.len) {
             return pool.reassign(dead, request.owner);
         }
         let span = self.find_clear(&mut pool, request).ok();

@@ -3,7 +3,6 @@
 use super::state::StreamState;
 use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
-use crate::nursery::Offer;
 use crate::space::{ArrayIndex, Fenced, Fit};
 use crate::thread;
 
@@ -59,10 +58,8 @@ impl StreamState {
     /// A block for a request, from this stream's nursery or else from the allocator.
     pub(crate) fn obtain(&self, request: &mut Request) -> Result<Fenced> {
         let memory = &*self.memory;
-        let reused = match memory.nurseries.take(self.id(), request.len, false) {
-            Offer::Block(dead) => memory.pool().reassign(dead, request.owner),
-            _ => None,
-        };
+        let dead = memory.nurseries.take(self.id(), request.len);
+        let reused = dead.and_then(|dead| memory.pool().reassign(dead, request.owner));
         let obtained = reused.map_or_else(|| self.allocator.obtain(request), Ok);
         memory.with_log(|log, driver| match obtained {
             _ if thread::is_recomputing() => {}
