@@ -92,7 +92,7 @@ pub(crate) const IDLE_SIZES: usize = 2048;
 
 /// A miss first merges this many dead blocks, which keeps it short, and then twice as many each
 /// time, which keeps the searches few.
-pub(crate) const FIRST_DRAINED: usize = 4;
+pub(crate) const FIRST_DRAINED: usize = 16;
 
 /// Every slow allocation polls the pending blocks, so past this many the oldest is merged.
 pub(crate) const MOST_PENDING: usize = 256;

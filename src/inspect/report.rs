@@ -57,6 +57,8 @@ pub struct Report {
     pub retained_bytes: usize,
     /// The contents, present and past, that recipes have made or read and that are still on record.
     /// Each takes a few hundred bytes of host memory, and what its closure owns.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "serde", serde(skip))]
     pub recipe_values: usize,
 }
 

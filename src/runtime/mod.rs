@@ -106,8 +106,9 @@ impl Runtime {
         self.alloc_for_pin(bytes, stream)?.pin(stream)
     }
 
-    /// The array that [`alloc_immovable`](Self::alloc_immovable) would pin, for an allocator that may
+    /// The array that [`alloc_immovable`](Self::alloc_immovable) would pin. The Python package may
     /// later end the pin and let the contents be moved or evicted.
+    #[doc(hidden)]
     #[track_caller]
     pub fn alloc_for_pin(&self, bytes: usize, stream: &Stream) -> Result<Array<u8>> {
         self.allocate(bytes, Fit::Tight, stream)
