@@ -70,9 +70,6 @@ pub(crate) const MOST_NURSERY_BLOCKS: usize = 4096;
 /// A nursery that has too many blocks gives up this many, which share the cost of one lock.
 pub(crate) const SHED_WHEN_FULL: usize = 4;
 
-/// Small blocks fit between others, so a small miss does not make the nursery give up any.
-pub(crate) const LARGEST_MISS_WITHOUT_SHEDDING: usize = 32 << 10;
-
 /// A nursery sheds at a miss once it holds over a page and one part in this many of what is
 /// reserved. More would hide the free spans' true sizes, and memory would grow.
 pub(crate) const NURSERY_SHARE: usize = 32;

@@ -19,9 +19,7 @@ use crate::order::{PerStream, Stamp, StreamId};
 use crate::shim::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::thread;
-use crate::tuning::{
-    LARGEST_MISS_WITHOUT_SHEDDING, MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_WHEN_FULL,
-};
+use crate::tuning::{MOST_NURSERY_BLOCKS, MOST_SPARES_IN_A_NURSERY, SHED_WHEN_FULL};
 
 /// Nurseries of dead blocks `D`, and of spare array headers `S` that have no block.
 pub(crate) struct Nurseries<D, S> {
@@ -206,8 +204,7 @@ impl<D, S> Nurseries<D, S> {
         }
         // Dead blocks hide how large the free spans really are, and a block that is placed badly makes
         // memory grow later.
-        if len > LARGEST_MISS_WITHOUT_SHEDDING
-            && nursery.blocks.bytes() > self.shed_above.load(Relaxed)
+        if nursery.blocks.bytes() > self.shed_above.load(Relaxed)
             && let Some(oldest) = nursery.blocks.pop_oldest()
         {
             // This array will add a block when it dies, so shedding one would never shrink the nursery.
