@@ -27,7 +27,11 @@ const OPERATIONS: [(&str, Operation); 8] = [
     }),
     ("launch-by-recipe", |rt, stream, [a, b, _], _| {
         let (inputs, output) = ((a.reading(), b.reading()), Output::<u8>::new(BYTES));
-        rt.compute(inputs, output, stream, |from, to, _| Ok((from, to)).map(consume)).map(consume)
+        rt.compute(inputs, output, stream, |from, to, _| {
+            consume((from, to));
+            Ok(())
+        })
+        .map(consume)
     }),
 ];
 

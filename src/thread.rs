@@ -18,6 +18,7 @@ struct Local {
     recency: Cell<u64>,
     allocated: Cell<usize>,
     recomputations: Cell<usize>,
+    spills_put_off: Cell<u64>,
 }
 
 thread_local! {
@@ -29,6 +30,7 @@ thread_local! {
             recency: Cell::new(0),
             allocated: Cell::new(0),
             recomputations: Cell::new(0),
+            spills_put_off: Cell::new(0),
         }
     };
 }
@@ -106,6 +108,15 @@ pub(crate) fn uses() -> u64 {
 /// Counts a use of an array that takes no guard.
 pub(crate) fn note_use() {
     drop(ThreadHold::new());
+}
+
+/// How many of this thread's spills have been refused only because others had yet to be demoted.
+pub(crate) fn spills_put_off() -> u64 {
+    LOCAL.with(|local| local.spills_put_off.get())
+}
+
+pub(crate) fn note_spill_put_off() {
+    LOCAL.with(|local| local.spills_put_off.set(local.spills_put_off.get() + 1));
 }
 
 /// Marks this thread as making a dropped array again.

@@ -465,6 +465,10 @@ pub(crate) const DISK_SLACK_SHARE: usize = 8;
 /// An awaited ticket is polled again after one part in this many of the time that it has waited.
 pub(crate) const TICKET_NAP_SHARE: u32 = 16;
 
+/// A call through windows lets go of its ranges this often to wait for memory. Other threads may take
+/// that memory each time, so it then waits with them locked.
+pub(crate) const TRIES_WITHOUT_WAITING: usize = 16;
+
 /// A thread that is waiting for a guard looks for requests to collect this often.
 pub(crate) const WAITERS_NAP: Duration = Duration::from_millis(10);
 

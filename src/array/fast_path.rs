@@ -5,10 +5,11 @@
 use std::sync::Arc;
 
 use crate::log::event;
-use crate::memory::{ArrayHeader, Contents, DeadBlock, Residency};
+use crate::memory::{ArrayHeader, Contents, DeadBlock, Pool, Residency};
 use crate::order::Stamp;
 use crate::space::Block;
 use crate::stream::StreamState;
+use crate::sync::SilentGuard;
 
 /// Gives up an array's only handle, and returns its block's last work and length for the nursery.
 #[inline(always)]
@@ -41,16 +42,13 @@ pub(crate) fn die(header: &ArrayHeader) -> Option<(Stamp, usize)> {
 /// header is `spare`, or else one of the pool's. The stream's `shed` blocks are freed first.
 #[inline(always)]
 pub(crate) fn fill(
+    mut pool: SilentGuard<Pool>,
     spare: &mut Option<Arc<ArrayHeader>>,
     shed: (Option<DeadBlock>, Option<DeadBlock>),
     len: usize,
     stream: &StreamState,
 ) -> Option<Arc<ArrayHeader>> {
     let (memory, stream) = (&*stream.memory, stream.id());
-    let Some(mut pool) = memory.try_pool() else {
-        memory.nurseries.defer_all(shed.0.into_iter().chain(shed.1));
-        return None;
-    };
     pool.free(memory, shed.0);
     pool.free(memory, shed.1);
     pool.free_deferred(memory, Some(stream));

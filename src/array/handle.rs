@@ -79,15 +79,23 @@ impl Handle {
         fit: Fit,
         on @ (stream, _): (&StreamState, &Stream),
     ) -> Allocated {
-        let (len, will_fill) = (bytes.next_multiple_of(ALIGNMENT), bytes > 0 && fit == Fit::Quick);
+        let (memory, len) = (&*stream.memory, bytes.next_multiple_of(ALIGNMENT));
+        // Shed blocks leave the nursery only under the pool's lock, or a thread that is making room
+        // could find them in neither.
+        let pool = if bytes > 0 && fit == Fit::Quick { memory.try_pool() } else { None };
         let (mut spare, shed) =
-            match stream.memory.nurseries.missed(miss, stream.id(), len, will_fill) {
-                Offer::Block(dead) => return Self::reuse(dead, bytes, fit, on),
+            match memory.nurseries.missed(miss, stream.id(), len, pool.is_some()) {
+                Offer::Block(dead) => {
+                    drop(pool);
+                    return Self::reuse(dead, bytes, fit, on);
+                }
                 Offer::Shed(oldest, next) => (None, (Some(oldest), next)),
                 Offer::Spare(spare) => (Some(spare), (None, None)),
                 Offer::Nothing => (None, (None, None)),
             };
-        if will_fill && let Some(header) = fast_path::fill(&mut spare, shed, len, stream) {
+        if let Some(pool) = pool
+            && let Some(header) = fast_path::fill(pool, &mut spare, shed, len, stream)
+        {
             return Ok(Self::logged(header, bytes, stream));
         }
         Self::allocate_slowly(bytes, fit, on, spare, None)

@@ -8,9 +8,10 @@ use super::DeviceState;
 use super::header::ArrayHeader;
 use super::state::ArrayState;
 use crate::error::Result;
-use crate::log::event;
+use crate::log::{DeferredLogs, event};
 use crate::shim::sleep;
 use crate::spill::{Found, Oldest, Spill, read_piece};
+use crate::thread;
 use crate::tuning::{COPY_CHUNK, LONGEST_NAP};
 
 enum Progress {
@@ -23,23 +24,25 @@ impl DeviceState {
     /// Brings the host's spills down to their limit, as far as the disk has room. The caller holds no
     /// lock.
     pub(crate) fn demote_spills(&self) -> Result<()> {
-        self.demote_for_retry(self.spills.put_off()).map(drop)
+        self.demote_for_retry(thread::spills_put_off()).map(drop)
     }
 
     /// As [`demote_spills`](Self::demote_spills), after an eviction that failed.
     ///
     /// Returns whether that is worth another try. `put_off` is the
-    /// [count](crate::spill::Spills::put_off) from before it.
+    /// [count](thread::spills_put_off) from before it.
     pub(crate) fn demote_for_retry(&self, put_off: u64) -> Result<bool> {
         let (spills, mut buffer, mut shrunk) = (&self.spills, Vec::new(), false);
         while spills.has_disk() && spills.is_overdrawn() {
+            // A subscriber that evicted would wait for this thread's own spill.
+            let _logs = DeferredLogs::new();
             let (serial, owner, _unlisted) = match spills.take_oldest() {
                 Oldest::Spill(serial, owner, unlisted) => (serial, owner, unlisted),
                 Oldest::InOtherHands if spills.has_room_on_disk() => {
                     sleep(LONGEST_NAP);
                     continue;
                 }
-                _ => return Ok(shrunk),
+                _ => break,
             };
             let Some(header) = self.table.get(owner) else { continue };
             let progress = header.demote_chunk(serial, &mut buffer);
@@ -49,10 +52,10 @@ impl DeviceState {
             match progress? {
                 Progress::Demoted => shrunk = true,
                 Progress::SpillIsDone => {}
-                Progress::DiskIsFull => return Ok(shrunk),
+                Progress::DiskIsFull => break,
             }
         }
-        Ok(shrunk || spills.put_off() != put_off)
+        Ok(shrunk || !spills.is_overdrawn() && thread::spills_put_off() != put_off)
     }
 }
 

@@ -57,7 +57,7 @@ impl DeviceState {
                 self.demote_spills()?;
             }
             loop {
-                let put_off = self.spills.put_off();
+                let put_off = crate::thread::spills_put_off();
                 match evict_once() {
                     Err(Error::OutOfHostMemory { .. }) if self.demote_for_retry(put_off)? => {}
                     evicted => return evicted,

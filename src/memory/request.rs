@@ -73,7 +73,7 @@ pub(crate) struct Request<'a, 'm> {
 impl Request<'_, '_> {
     /// Whether the call goes on if this fails, so that nobody sees the error.
     pub(crate) fn is_tentative(&self) -> bool {
-        self.effort == Effort::Brief || self.wait.range_locks == RangeLocks::InTheWay
+        self.effort == Effort::Brief || matches!(self.wait.range_locks, RangeLocks::InTheWay { .. })
     }
 }
 
@@ -89,12 +89,15 @@ pub(crate) struct WaitState<'m> {
 
 /// A call must not wait for memory while it has ranges locked, since that memory's holder may be
 /// waiting for those.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum RangeLocks {
     None,
     Held,
-    /// A request has failed that would otherwise have waited.
-    InTheWay,
+    /// A request has failed that would otherwise have waited. These are the largest such one's.
+    InTheWay {
+        len: usize,
+        returning: usize,
+    },
 }
 
 impl<'m> WaitState<'m> {

@@ -14,7 +14,7 @@ impl<D, S> Nurseries<D, S> {
     }
 
     #[inline(always)]
-    pub(crate) fn defer_all(&self, dead: impl Iterator<Item = D>) {
+    pub(super) fn defer_all(&self, dead: impl Iterator<Item = D>) {
         if let Some(deferred) = &mut *self.shared.0.deferred.lock_silently() {
             dead.for_each(|dead| deferred.push(dead));
             self.shared.0.has_deferred.store(true, Relaxed);

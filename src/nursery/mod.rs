@@ -87,7 +87,7 @@ enum KeptUnder<'a, D, S> {
 /// What a nursery has for an allocation after a miss.
 pub(crate) enum Offer<D, S> {
     Block(D),
-    /// Its two oldest blocks, which the caller frees or defers. Their headers become spares.
+    /// Its two oldest blocks, which the caller frees. Their headers become spares.
     Shed(D, Option<D>),
     Spare(S),
     Nothing,
@@ -183,15 +183,15 @@ impl<D, S> Nurseries<D, S> {
         }
     }
 
-    /// The second half, which looks among the remote frees. Failing that, a caller that will fill a new
-    /// array from the free space may get shed blocks or a spare header.
+    /// The second half, which looks among the remote frees. Failing that, a caller that holds the pool's
+    /// lock may get shed blocks or a spare header.
     #[inline(always)]
     pub(crate) fn missed(
         &self,
         Miss(mut nursery): Miss<D, S>,
         stream: StreamId,
         len: usize,
-        will_fill: bool,
+        has_pool: bool,
     ) -> Offer<D, S> {
         let slot = self.by_stream.get(stream);
         if slot.owner_thread.load(Relaxed) != thread::id() {
@@ -207,14 +207,14 @@ impl<D, S> Nurseries<D, S> {
         if nursery.blocks.bytes() > self.shed_above.load(Relaxed)
             && let Some(oldest) = nursery.blocks.pop_oldest()
         {
-            // This array will add a block when it dies, so shedding one would never shrink the nursery.
+            // This array will add a block when it dies, so two must go for the nursery to shrink.
             let next = nursery.blocks.pop_oldest();
-            if will_fill {
+            if has_pool {
                 return Offer::Shed(oldest, next);
             }
             self.defer_all(std::iter::once(oldest).chain(next));
         }
-        let spare = if will_fill { nursery.spares.pop() } else { None };
+        let spare = if has_pool { nursery.spares.pop() } else { None };
         spare.map_or(Offer::Nothing, Offer::Spare)
     }
 

@@ -94,7 +94,9 @@ impl Demand for BlockDemand<'_, '_, '_> {
             return false;
         }
         if wait.range_locks != RangeLocks::None && !patience.is_zero() {
-            wait.range_locks = RangeLocks::InTheWay;
+            let Request { len, returning, .. } = *request;
+            request.wait.range_locks =
+                request.wait.range_locks.max(RangeLocks::InTheWay { len, returning });
             return false;
         }
         if for_guards {

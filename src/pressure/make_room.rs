@@ -26,7 +26,7 @@ impl Ladder {
         let memory = &*self.memory;
         let mut demoted = memory.demote_spills().map(|()| false);
         loop {
-            let put_off = memory.spills.put_off();
+            let put_off = crate::thread::spills_put_off();
             // Arrays that need no spill can go even if the disk has failed.
             if let Some(done) = evict(attempt)? {
                 return Ok(Some(done));

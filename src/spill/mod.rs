@@ -36,8 +36,6 @@ pub(crate) struct Spills {
     /// The bytes on the host that count against the limit.
     counted: AtomicUsize,
     serials: AtomicU64,
-    /// How many spills have been refused only because others had yet to be demoted.
-    put_off: AtomicU64,
     to_demote: Mutex<ToDemote>,
 }
 
@@ -69,8 +67,8 @@ pub(crate) enum Oldest<'s> {
 impl Spills {
     pub(crate) fn new(limit: usize, disk: Option<Arc<Disk>>, slack: usize) -> Self {
         let (host, to_demote) = (HostTier::new(limit), Mutex::with_default(Rank::ToDemote));
-        let (counted, serials, put_off) = Default::default();
-        Self { host, disk, limit, slack, counted, serials, put_off, to_demote }
+        let (counted, serials) = Default::default();
+        Self { host, disk, limit, slack, counted, serials, to_demote }
     }
 
     /// The limits of both tiers together.
@@ -115,8 +113,9 @@ impl Spills {
             Some(counted + len).filter(|&sum| sum <= self.limit.saturating_add(room))
         };
         if let Err(counted) = self.counted.fetch_update(Relaxed, Relaxed, admit) {
-            let would_fit = counted + len <= self.limit.saturating_add(on_disk);
-            self.put_off.fetch_add(would_fit.into(), Relaxed);
+            if counted + len <= self.limit.saturating_add(on_disk) {
+                crate::thread::note_spill_put_off();
+            }
             let cause = match self.disk {
                 Some(_) if on_disk < len => "the spill limit and the disk's limit are reached",
                 _ => "the spill limit is reached",
@@ -191,10 +190,6 @@ impl Spills {
             None if spills.unlisted > 0 => Oldest::InOtherHands,
             None => Oldest::Nothing,
         }
-    }
-
-    pub(crate) fn put_off(&self) -> u64 {
-        self.put_off.load(Relaxed)
     }
 
     /// Up to `len` bytes of the disk. `None` at its limit.

@@ -18,8 +18,7 @@ use crate::error::{Error, Result};
 use crate::memory::{ArrayHeader, ArrayState, Intent, RangeLocks, Request, WaitState, Window};
 use crate::space::ALIGNMENT;
 use crate::thread::ThreadHold;
-
-const TRIES_WITHOUT_WAITING: usize = 16;
+use crate::tuning::TRIES_WITHOUT_WAITING;
 
 /// Keeps conflicting guards off a range of an array, without making it resident.
 pub(crate) struct RangeLock {
@@ -147,8 +146,8 @@ impl StreamState {
 
     /// Also returns whether the plan had any windows.
     ///
-    /// A call that must wait for memory unlocks its ranges, waits until it could have a block for all
-    /// of them, and starts again. Only if that keeps failing does it wait with them locked.
+    /// A call that must wait for memory unlocks its ranges, waits until it could have the block that it
+    /// lacked, and starts again. Only if that keeps failing does it wait with them locked.
     fn open_by_plan<R>(
         &self,
         wants: &[BorrowRequest],
@@ -158,16 +157,14 @@ impl StreamState {
     ) -> (Result<(R, WindowUses)>, bool) {
         for _ in 0..TRIES_WITHOUT_WAITING {
             let opened = self.open_once(wants, plan, RangeLocks::Held, wait, open);
-            let was_put_off =
-                replace(&mut wait.range_locks, RangeLocks::None) == RangeLocks::InTheWay;
-            if !was_put_off || !matches!(opened.0, Err(Error::OutOfMemory(_))) {
+            let locks = replace(&mut wait.range_locks, RangeLocks::None);
+            let (RangeLocks::InTheWay { len, returning }, Err(Error::OutOfMemory(_))) =
+                (locks, &opened.0)
+            else {
                 return opened;
-            }
-            let len =
-                by_array(wants).iter().map(|it| covered(wants, it)).fold(0, usize::saturating_add);
-            let len = len.min(self.memory.budget()).next_multiple_of(ALIGNMENT);
+            };
             let request = Request::new(len, wants[0].header.index, self, wait);
-            match self.allocator.obtain(&mut Request { for_guard: true, ..request }) {
+            match self.allocator.obtain(&mut Request { for_guard: true, returning, ..request }) {
                 Ok(block) => self.memory.give_up(block, None),
                 Err(_) => break,
             }
@@ -242,7 +239,8 @@ impl StreamState {
         };
         let writes = requests().any(|want| want.access != Access::Read);
         // A write guard on a window keeps pins and captures off the rest of the array. A program
-        // that fits is spared that.
+        // that has never evicted is spared that. Host data is all that it can have off the device,
+        // apart from files and arrays over the budget.
         let is_in_a_program_that_fits = writes
             && wants[group[0]].purpose == Purpose::Guard
             && state.is_host_data()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Stream;
 use super::borrow::{Access, BorrowRequest, Purpose};
 use crate::error::{Error, Result};
-use crate::memory::{ArrayState, Blocked, DeviceState, Residency, WaitLimits, Wanted};
+use crate::memory::{Blocked, DeviceState, Residency, WaitLimits, Wanted};
 use crate::tuning::MOST_VANISHED_CONFLICTS;
 
 impl Stream {
@@ -18,11 +18,13 @@ impl Stream {
     /// other cycle ends when the time runs out. A call that is short of memory gives
     /// [`Error::OutOfMemory`] after this time, in place of the [runtime's](crate::Builder::patience).
     ///
+    /// A thread runs the collections that others ask of it while it waits.
+    ///
     /// While threads compete for memory, a patience of two seconds or more also takes its turn among
     /// them, which does not count against it.
     ///
-    /// With [`Duration::ZERO`], a call only tries. An array that another thread is loading is then a
-    /// conflict too. The call may itself still collect, move, evict and load.
+    /// With [`Duration::ZERO`], a call only tries. An array that another thread is already loading whole
+    /// is then a conflict too. The call may itself still collect, move, evict and load.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -111,11 +113,13 @@ impl Stream {
 
 #[cold]
 fn refuse_arrays_in_transit(wants: &[BorrowRequest]) -> Result<()> {
-    let is_in_transit = |state: &mut ArrayState| matches!(state.residency, Residency::InTransit);
-    match wants.iter().any(|want| want.header.with_state_unchanged(is_in_transit)) {
-        true => Err(Error::Conflict),
-        false => Ok(()),
-    }
+    wants.iter().filter(|want| !want.range.is_empty()).try_for_each(|want| {
+        let state = want.header.lock();
+        match state.residency {
+            Residency::InTransit => Err(Error::conflict(want.header.describe(&state))),
+            _ => Ok(()),
+        }
+    })
 }
 
 fn conflict_with_each_other(wants: &[BorrowRequest]) -> bool {

@@ -59,7 +59,8 @@ fn shared_data_is_held_only_while_the_array_needs_it(backend: Backend) {
     let rig = Rig::with_budget(backend, 2 * MIB);
     let stream = rig.stream();
     let in_bands = |array: &Array<u32>| array.copy_from(&pattern(array.len(), 2), &stream).unwrap();
-    let endings: [&dyn Fn(&Array<u32>); 3] =
+    type Ending<'a> = &'a dyn Fn(&Array<u32>);
+    let endings: [Ending; 3] =
         [&|array| array.discard(), &|array| array.fill_zero(&stream).unwrap(), &in_bands];
     for len in [mib(1), mib(3)] {
         let words = Arc::<[u32]>::from(pattern(len, 1));

@@ -113,7 +113,10 @@ fn the_source_may_be_dropped_or_evicted_while_it_is_copied(backend: Backend) {
     let endings: [fn(&Rig, Array<u32>); 3] = [
         |_, array| drop(array),
         |_, array| assert!(array.evict().unwrap()),
-        |rig, array| drop((drop(array), rig.rt.perform_gc().unwrap())),
+        |rig, array| {
+            drop(array);
+            rig.rt.perform_gc().unwrap();
+        },
     ];
     for_peers(backend, |source, target| {
         let (theirs, stream) = (source.stream(), target.stream());

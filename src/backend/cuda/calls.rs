@@ -285,7 +285,7 @@ unsafe impl Device for CudaDevice {
             WidthInBytes: first.len,
             Height: rows.count,
         };
-        // The driver may refuse a pitch that it did not choose.
+        // The driver may refuse a pitch that it did not choose. Any other error comes again.
         beside_captures(|| driver!(cuMemcpy2DAsync_v2(&copy, handle(stream.0))))
             .or_else(|_| one_by_one())
     }
