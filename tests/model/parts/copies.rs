@@ -163,6 +163,7 @@ impl World<'_> {
             let is_large = self.model.bytes(kept.len) > self.budget(view.side) / 2;
             self.totals.grown_over_half_the_budget += u64::from(is_large && len > kept.len);
             view.span = self.model.add(len);
+            self.inputs.extend(self.inputs.contains(&kept.store).then_some(view.span.store));
             if !self.is_promised(view.side) || self.faults.is_armed() {
                 self.oversized.push(view.span.store);
             }
