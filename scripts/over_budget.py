@@ -107,15 +107,15 @@ def table(results: Results) -> str:
 
 
 def recompute_table(results: Results) -> str:
-    header = "| Log | Budget | Spilling, ms | Recomputing, ms | Against spilling | Against fitting "
+    header = "| Log | Budget | Recomputing, ms | Against spilling | Against fitting "
     header += "| Run again, ms | Loaded, GiB |"
-    rows = [header, "|---|--:|--:|--:|--:|--:|--:|--:|"]
+    rows = [header, "|---|--:|--:|--:|--:|--:|--:|"]
     for log, share in RECOMPUTED:
         run = results[f"{log} {share} recompute"]
         time = run["run_seconds"]
         spilling, fitting = (seconds(results, log, it, "default") for it in [share, FITS])
         cells = [log, "fits"] if share == FITS else ["", f"{share}×"]
-        cells += [f"{it * 1e3:,.0f}" for it in [spilling, time]]
+        cells += [f"{time * 1e3:,.0f}"]
         cells += [f"{time / it:.2f}×" for it in [spilling, fitting]]
         cells += [f"{run['recomputed_seconds'] * 1e3:,.0f}", f"{run['loaded_bytes'] / 2**30:.1f}"]
         rows.append(f"| {' | '.join(cells)} |")
