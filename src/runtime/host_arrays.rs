@@ -62,8 +62,7 @@ impl Runtime {
         len: usize,
     ) -> Result<Array<T>> {
         let (file, end) = (file.into(), offset.saturating_add(byte_len::<T>(len)? as u64));
-        let action =
-            format_args!("opening bytes {offset}..{end} of a file as an array").to_string();
+        let action = format!("opening bytes {offset}..{end} of a file as an array");
         match file.metadata().map_err(|error| Error::io(&action, error))? {
             about if !about.is_file() => Err(Error::io(action, "it is not a regular file")),
             about if about.len() < end => {

@@ -143,9 +143,6 @@ fn obtain_missing<'m>(
         }
     }
     let Some(&(owner, _)) = missing.first() else { return Ok(Some(Blocks::default())) };
-    if all_len > memory.pool().pages.limits.usable_budget() {
-        return Ok(None);
-    }
     let request =
         &mut Request { for_guard: true, returning, ..Request::new(len, owner, stream, wait) };
     let mut rest = match stream.allocator.obtain(request) {

@@ -101,22 +101,15 @@ impl<T: Pod> Array<T> {
         let needs_host = !memory.order.is_peer_of(&buffer.buffer.memory.order)
             || len > memory.budget()
             || direction == Direction::Down && self.handle.lock().is_usable_in_parts(memory);
-        let mut raw =
-            match (!needs_host).then(|| RawGuard::one(&self.want_for_copy(access), stream)) {
-                Some(Err(error))
-                    if !matches!(error, Error::OutOfMemory(_)) || len <= memory.band_len() =>
-                {
-                    return Err(error);
-                }
-                Some(Ok(raw)) => raw,
-                _ => {
-                    match direction {
-                        Direction::Up => self.copy_from(buffer.host()?, stream)?,
-                        _ => self.copy_to(buffer.host_mut()?, stream)?,
-                    }
-                    return stream.ticket();
-                }
-            };
+        if needs_host {
+            return self.transfer_on_the_host(direction, buffer, stream);
+        }
+        let mut raw = match RawGuard::one(&self.want_for_copy(access), stream) {
+            Err(Error::OutOfMemory(_)) if len > memory.band_len() => {
+                return self.transfer_on_the_host(direction, buffer, stream);
+            }
+            raw => raw?,
+        };
         let (address, on, buffer) =
             (raw.borrow.address, raw.stream_state.reference, &mut buffer.buffer);
         // SAFETY: the lengths agree, the runtimes are peers, and the guard orders and stamps the array.
@@ -130,5 +123,19 @@ impl<T: Pod> Array<T> {
         };
         raw.commit();
         Ok(Ticket::new(memory, stamp))
+    }
+
+    /// Copies as for an ordinary slice, which needs no room for the whole array on the device.
+    fn transfer_on_the_host(
+        &self,
+        direction: Direction,
+        buffer: &mut Staging<T>,
+        stream: &Stream,
+    ) -> Result<Ticket> {
+        match direction {
+            Direction::Up => self.copy_from(buffer.host()?, stream)?,
+            _ => self.copy_to(buffer.host_mut()?, stream)?,
+        }
+        stream.ticket()
     }
 }
