@@ -33,7 +33,10 @@ impl DeviceState {
     /// [count](thread::spills_put_off) from before it.
     pub(crate) fn demote_for_retry(&self, put_off: u64) -> Result<bool> {
         let (spills, mut buffer, mut shrunk) = (&self.spills, Vec::new(), false);
-        while spills.has_disk() && spills.is_overdrawn() {
+        let had_room = loop {
+            if !spills.has_disk() || !spills.is_overdrawn() {
+                break true;
+            }
             // A subscriber that evicted would wait for this thread's own spill.
             let _logs = DeferredLogs::new();
             let (serial, owner, _unlisted) = match spills.take_oldest() {
@@ -42,7 +45,7 @@ impl DeviceState {
                     sleep(LONGEST_NAP);
                     continue;
                 }
-                _ => break,
+                _ => break !spills.is_overdrawn(),
             };
             let Some(header) = self.table.get(owner) else { continue };
             let progress = header.demote_chunk(serial, &mut buffer);
@@ -52,10 +55,11 @@ impl DeviceState {
             match progress? {
                 Progress::Demoted => shrunk = true,
                 Progress::SpillIsDone => {}
-                Progress::DiskIsFull => break,
+                Progress::DiskIsFull => break !spills.is_overdrawn(),
             }
-        }
-        Ok(shrunk || !spills.is_overdrawn() && thread::spills_put_off() != put_off)
+        };
+        // Another thread may have taken that room since, which is no reason to give up.
+        Ok(shrunk || had_room && thread::spills_put_off() != put_off)
     }
 }
 

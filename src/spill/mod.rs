@@ -82,11 +82,20 @@ impl Spills {
 
     /// Whether the disk could take what the host has beyond its limit.
     pub(crate) fn has_room_on_disk(&self) -> bool {
-        self.counted.load(Relaxed) + self.disk_bytes() <= self.capacity()
+        self.with_disk_room(|room| self.counted.load(Relaxed) <= self.limit.saturating_add(room))
+    }
+
+    /// The disk's room stays as given while `work` reads the host's count, so that a spill which is
+    /// changing tiers is not counted in both.
+    fn with_disk_room<R>(&self, work: impl FnOnce(usize) -> R) -> R {
+        match &self.disk {
+            Some(disk) => disk.with_used(|used| work(disk.limit - used)),
+            None => work(0),
+        }
     }
 
     pub(crate) fn disk_bytes(&self) -> usize {
-        self.disk.as_ref().map_or(0, |disk| disk.used())
+        self.disk.as_ref().map_or(0, |disk| disk.with_used(|used| used))
     }
 
     pub(crate) fn host_usage(&self) -> HostUsage {
@@ -106,22 +115,7 @@ impl Spills {
         order: &Order,
     ) -> Result<Spill> {
         let len = ranges.iter().map(Range::len).sum();
-        let on_disk = self.disk.as_ref().map_or(0, |disk| disk.limit - disk.used());
-        let admit = |counted: usize| {
-            let is_demotable = counted <= self.limit.saturating_add(self.slack);
-            let room = if is_demotable { on_disk } else { 0 }.saturating_add(overdraft);
-            Some(counted + len).filter(|&sum| sum <= self.limit.saturating_add(room))
-        };
-        if let Err(counted) = self.counted.fetch_update(Relaxed, Relaxed, admit) {
-            if counted + len <= self.limit.saturating_add(on_disk) {
-                crate::thread::note_spill_put_off();
-            }
-            let cause = match self.disk {
-                Some(_) if on_disk < len => "the spill limit and the disk's limit are reached",
-                _ => "the spill limit is reached",
-            };
-            return Err(Error::OutOfHostMemory { requested: len, cause });
-        }
+        self.with_disk_room(|on_disk| self.admit(len, overdraft, on_disk))?;
         let mut spill = Spill::new(self.serials.fetch_add(1, Relaxed));
         for range in ranges {
             match self.host.pool.take_pieces(range.len(), order) {
@@ -136,6 +130,24 @@ impl Spills {
         Ok(spill)
     }
 
+    /// Counts `len` more bytes on the host, if the limits allow it.
+    fn admit(&self, len: usize, overdraft: usize, on_disk: usize) -> Result<()> {
+        let add = |counted: usize| {
+            let is_demotable = counted <= self.limit.saturating_add(self.slack);
+            let room = if is_demotable { on_disk } else { 0 }.saturating_add(overdraft);
+            Some(counted + len).filter(|&sum| sum <= self.limit.saturating_add(room))
+        };
+        let Err(counted) = self.counted.fetch_update(Relaxed, Relaxed, add) else { return Ok(()) };
+        if counted + len <= self.limit.saturating_add(on_disk) {
+            crate::thread::note_spill_put_off();
+        }
+        let cause = match self.disk {
+            Some(_) if on_disk < len => "the spill limit and the disk's limit are reached",
+            _ => "the spill limit is reached",
+        };
+        Err(Error::OutOfHostMemory { requested: len, cause })
+    }
+
     /// Stops counting a spill against the limit.
     pub(crate) fn exempt(&self, spill: &mut Spill) {
         if !std::mem::replace(&mut spill.is_exempt, true) {
@@ -145,10 +157,11 @@ impl Spills {
 
     /// A drop may call this, so it does not wait.
     pub(crate) fn release(&self, spill: Spill) {
+        spill.pieces.into_iter().for_each(|piece| self.release_piece(piece, spill.is_exempt));
+        // It stays listed while it is counted, or a thread that needs its room would give up.
         if self.has_disk() {
             self.to_demote.lock().listed.remove(&spill.serial);
         }
-        spill.pieces.into_iter().for_each(|piece| self.release_piece(piece, spill.is_exempt));
     }
 
     /// Releases the part of a spill that lies in an aligned range.
@@ -198,8 +211,11 @@ impl Spills {
     }
 
     /// Replaces the bytes of a spill from `offset` on with an extent that has a copy of them.
-    pub(crate) fn demote(&self, spill: &mut Spill, offset: usize, extent: Extent) {
+    pub(crate) fn demote(&self, spill: &mut Spill, offset: usize, mut extent: Extent) {
+        // Between these steps the bytes count in neither tier, so another thread may pass the host's
+        // limit by that much. In the other order it would get a false error.
         self.release_range(spill, offset..offset + extent.len());
+        extent.keep();
         spill.insert(Piece { offset, place: Place::Disk(Arc::new(extent)) });
     }
 

@@ -105,8 +105,9 @@ fn a_column_from_another_runtime_needs_no_room_for_its_span(backend: Backend) {
 }
 
 fn threads_that_evict_wait_for_each_others_demotions(backend: Backend) {
+    // The disk holds the four arrays exactly, so bytes on their way there must not count twice.
     let disk = std::env::temp_dir();
-    let rig = Rig::new(backend, |it| it.budget(8 * MIB).spill_limit(0).disk(disk, 64 * MIB));
+    let rig = Rig::new(backend, |it| it.budget(8 * MIB).spill_limit(0).disk(disk, 6 * MIB));
     let evict_again_and_again = || {
         let stream = rig.stream();
         let x = rig.rt.alloc::<u8>(3 * MIB / 2, &stream).unwrap();
