@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 use super::Array;
 use super::guard::{ReadGuard, WriteGuard};
 use crate::error::Result;
-use crate::stream::{Access, BorrowRequest, RawGuard, RawGuards, Shape, Stream};
+use crate::memory::Access;
+use crate::stream::{BorrowRequest, RawGuard, RawGuards, Shape, Stream};
 
 /// Asks [`Stream::guards`] for a [`ReadGuard`]. Made by [`Array::reading`].
 #[derive(Debug)]

@@ -28,10 +28,10 @@ pub use self::outputs::{Output, Outputs};
 pub use self::pin::Pin;
 pub use self::weak::WeakArray;
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, DeviceState, Source};
+use crate::memory::{Access, ArrayHeader, DeviceState, Source};
 use crate::space::{ALIGNMENT, Fit};
 use crate::spill::Stored;
-use crate::stream::{Access, BorrowRequest, Purpose, RawGuard, Stream};
+use crate::stream::{BorrowRequest, Purpose, RawGuard, Stream};
 
 /// A managed array of plain elements, or a view of one.
 ///

@@ -9,7 +9,8 @@ use super::Array;
 use super::guard::WriteGuard;
 use super::guard_set::{List, Stack, Wants, all_or_none};
 use crate::error::Result;
-use crate::stream::{Access, Stream};
+use crate::memory::Access;
+use crate::stream::Stream;
 
 /// Asks [`Runtime::compute`](crate::Runtime::compute) for a new array.
 pub struct Output<T> {

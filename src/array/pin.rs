@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 
 use super::Array;
 use crate::error::Result;
-use crate::memory::ArrayHeader;
-use crate::stream::{Access, Borrow, BorrowRequest, Purpose, Stream, StreamState};
+use crate::memory::{Access, ArrayHeader};
+use crate::stream::{Borrow, BorrowRequest, Purpose, Stream, StreamState};
 
 /// Keeps an array at one device address, for code that holds on to raw pointers.
 ///

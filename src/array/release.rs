@@ -4,8 +4,8 @@ use bytemuck::Pod;
 
 use super::Array;
 use crate::error::{Error, Result};
-use crate::memory::{Announcement, Detour, Effort};
-use crate::stream::{Access, BorrowRequest, Stream};
+use crate::memory::{Access, Announcement, Detour, Effort};
+use crate::stream::{BorrowRequest, Stream};
 use crate::tuning::MOST_ANNOUNCED_STEPS;
 
 impl<T: Pod> Array<T> {

@@ -10,6 +10,14 @@ use crate::order::StreamRef;
 use crate::thread::ThreadId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    /// A write that replaces all of an array or a window, so that nothing is uploaded.
+    Overwrite,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
     Guard(ThreadId),
     /// A guard that the runtime took for a copy or a recomputation. It ends soon, and the program cannot know of

@@ -34,7 +34,7 @@ use rustc_hash::FxHashSet;
 
 use self::admission::AdmissionQueue;
 pub(crate) use self::admission::Turn;
-pub(crate) use self::borrows::{BorrowRecord, Group, Holder, RecordIndex};
+pub(crate) use self::borrows::{Access, BorrowRecord, Group, Holder, RecordIndex};
 pub(crate) use self::detours::Detour;
 use self::detours::Detours;
 pub(crate) use self::gather::{Target, Unread};
@@ -53,7 +53,7 @@ pub(crate) use self::values::StepHandle;
 pub(crate) use self::waiters::{Blocked, Limits as WaitLimits, Waiters, Wanted};
 pub(crate) use self::wakers::Awaited;
 use self::wakers::Wakers;
-pub(crate) use self::windows::{Intent, Window};
+pub(crate) use self::windows::Window;
 use crate::backend::Driver;
 use crate::error::Result;
 use crate::lineage::Lineage;

@@ -22,6 +22,7 @@ use rangemap::{RangeMap, RangeSet};
 use smallvec::SmallVec;
 
 use super::DeviceState;
+use super::borrows::Access;
 use super::header::ArrayHeader;
 use super::residency::{Backing, Residency};
 use super::state::ArrayState;
@@ -212,14 +213,6 @@ fn gap_in(superseded: &Range<usize>, capacity: usize) -> Option<Range<usize>> {
     (gap.len() > capacity / SMALLEST_GAP_SHARE).then_some(gap)
 }
 
-/// What a guard will do with a window.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Intent {
-    Read,
-    Write,
-    Overwrite,
-}
-
 impl ArrayState {
     pub(crate) fn is_window(&self) -> bool {
         self.extras.as_ref().is_some_and(|extras| extras.is_window)
@@ -280,11 +273,11 @@ impl ArrayState {
         &mut self,
         array: &ArrayHeader,
         range: &Range<usize>,
-        intent: Intent,
+        access: Access,
         exact: bool,
     ) -> (Arc<Window>, bool) {
         self.split();
-        match self.reuse_window(range, intent, exact, &array.memory) {
+        match self.reuse_window(range, access, exact, &array.memory) {
             Some(known) => (known, false),
             None => {
                 let label = self.extras.as_ref().and_then(|extras| extras.label.clone());
@@ -298,7 +291,7 @@ impl ArrayState {
     fn reuse_window(
         &mut self,
         range: &Range<usize>,
-        intent: Intent,
+        access: Access,
         exact: bool,
         memory: &DeviceState,
     ) -> Option<Arc<Window>> {
@@ -310,14 +303,14 @@ impl ArrayState {
             .filter(|it| suits(it))
             .map(|it| (it.clone(), it.is_resident()));
         let replica = windows.resident_replica(range).filter(|it| suits(it));
-        if intent != Intent::Read {
+        if access != Access::Read {
             windows.forget_replicas(range);
         }
         let is_locked =
             |part: Range<usize>| !part.is_empty() && borrows.clashing(part, true).next().is_some();
         match (owner, replica) {
             (Some((owner, true)), _) => return Some(owner),
-            (_, Some(replica)) if intent == Intent::Read => return Some(replica),
+            (_, Some(replica)) if access == Access::Read => return Some(replica),
             (_, Some(replica))
                 if !is_locked(replica.range.start..range.start)
                     && !is_locked(range.end..replica.range.end) =>
@@ -332,7 +325,7 @@ impl ArrayState {
                     return Some(replica);
                 }
             }
-            (Some((owner, _)), _) if intent != Intent::Overwrite => {
+            (Some((owner, _)), _) if access != Access::Overwrite => {
                 return (2 * range.len() >= owner.range.len()).then_some(owner);
             }
             _ => {}

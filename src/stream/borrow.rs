@@ -15,27 +15,20 @@ use crate::backend::Address;
 use crate::error::{Error, Result};
 use crate::log;
 use crate::memory::{
-    ArrayHeader, ArrayState, BorrowRecord, Detour, Effort, Group, HeaderRef, Holder, RecordIndex,
-    Request, WaitState,
+    Access, ArrayHeader, ArrayState, BorrowRecord, Detour, Effort, Group, HeaderRef, Holder,
+    RecordIndex, Request, WaitState,
 };
 use crate::order::StreamRef;
 use crate::space::Fenced;
 use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-    /// A write that replaces the whole array, so that nothing is uploaded.
-    Overwrite,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Guard,
     /// A guard for one of the runtime's own copies.
     Copy,
-    /// The same, for part of a range that the copy has locked.
+    /// The same, for one band of a copy that does not fit at once. The copy has locked its whole
+    /// range, so this skips the check for conflicts, which would find that lock.
     Band,
     Pin,
     /// A further stream of a pin, which the pin's holder orders itself.

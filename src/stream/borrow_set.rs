@@ -13,11 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::borrow::{Access, Borrow, BorrowRequest};
+use super::borrow::{Borrow, BorrowRequest};
 use super::load::UnusedBlock;
 use super::state::StreamState;
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, DeviceState, Effort, Request, WaitState};
+use crate::memory::{Access, ArrayHeader, DeviceState, Effort, Request, WaitState};
 use crate::space::ArrayIndex;
 use crate::thread::{self, ThreadHold};
 use crate::tuning::LARGEST_BATCHED_COPY;

@@ -15,11 +15,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
+use super::borrow::{Borrow, BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::backend::Address;
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, ArrayState, Contents, Pool, Residency};
+use crate::memory::{Access, ArrayHeader, ArrayState, Contents, Pool, Residency};
 use crate::space::{ArrayIndex, Block, Fenced, SpanId};
 use crate::sync::{Mutex, Rank};
 use crate::thread;

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 
-pub(crate) use self::borrow::{Access, Borrow, BorrowRequest, Purpose};
+pub(crate) use self::borrow::{Borrow, BorrowRequest, Purpose};
 pub(crate) use self::download::{read_contents, read_locked};
 pub use self::graph::Graph;
 pub(crate) use self::partial::RangeLock;

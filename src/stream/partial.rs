@@ -12,10 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::borrow::{Access, Borrow, BorrowRequest, Purpose};
+use super::borrow::{Borrow, BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::error::{Error, Result};
-use crate::memory::{ArrayHeader, ArrayState, Intent, RangeLocks, Request, WaitState, Window};
+use crate::memory::{Access, ArrayHeader, ArrayState, RangeLocks, Request, WaitState, Window};
 use crate::space::ALIGNMENT;
 use crate::thread::ThreadHold;
 use crate::tuning::TRIES_WITHOUT_WAITING;
@@ -270,16 +270,12 @@ impl StreamState {
         let mut locks = locks.into_iter();
         for (range, members) in overlapping_runs(wants, group) {
             let first = &wants[members[0]];
-            let intent = match first.view_access.unwrap_or(first.access) {
-                Access::Read => Intent::Read,
-                Access::Write => Intent::Write,
-                Access::Overwrite => Intent::Overwrite,
-            };
+            let access = first.view_access.unwrap_or(first.access);
             let (window, is_new) =
-                state.window_for(header, &range, intent, plan == Plan::AllWindows);
+                state.window_for(header, &range, access, plan == Plan::AllWindows);
             for (&position, lock) in members.iter().zip(&mut locks) {
-                let written = (intent != Intent::Read).then(|| range.clone());
-                let is_new_replica = is_new && intent == Intent::Read && position == members[0];
+                let written = (access != Access::Read).then(|| range.clone());
+                let is_new_replica = is_new && access == Access::Read && position == members[0];
                 let window = Arc::clone(&window);
                 uses[position] = Some(WindowUse { window, lock, written, is_new_replica });
             }

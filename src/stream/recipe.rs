@@ -16,12 +16,12 @@ use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use super::Stream;
-use super::borrow::{Access, BorrowRequest};
+use super::borrow::BorrowRequest;
 use super::raw_guard::RawGuards;
 use super::stress::Stress;
 use crate::error::{Error, Result, panic_message};
 use crate::lineage::{Kind, Lineage, Operand, Recipe, Timing, ValueId};
-use crate::memory::{ArrayState, Source};
+use crate::memory::{Access, ArrayState, Source};
 use crate::order::StreamId;
 
 /// The lengths of the arrays and of the vectors among a call's arguments, in order.

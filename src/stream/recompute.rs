@@ -13,13 +13,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Stream;
-use super::borrow::{Access, BorrowRequest, Purpose};
+use super::borrow::{BorrowRequest, Purpose};
 use super::raw_guard::RawGuard;
 use super::recipe::{Work, closure_error};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::lineage::{Next, Operand, Step, ValueId};
-use crate::memory::{DeviceState, StepHandle};
+use crate::memory::{Access, DeviceState, StepHandle};
 use crate::thread::Recomputing;
 
 /// Values that eviction may not drop until this does.

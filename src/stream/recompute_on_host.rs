@@ -6,14 +6,13 @@
 //! That is slow, and takes no device memory.
 
 use super::Stream;
-use super::borrow::Access;
 use super::download::read_contents;
 use super::raw_guard::RawGuard;
 use super::recipe::Work;
 use super::recompute::{Argument, Stop, request, still_has};
 use crate::error::Error;
 use crate::log::event;
-use crate::memory::{DeviceState, HostBuffer};
+use crate::memory::{Access, DeviceState, HostBuffer};
 
 impl Stream {
     /// Gives `no_room` back if host memory cannot be page-locked either.

@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Stream;
-use super::borrow::{Access, BorrowRequest, Purpose};
+use super::borrow::{BorrowRequest, Purpose};
 use super::download::read_contents;
 use super::recipe::{Work, closure_error};
 use super::recompute::{Argument, Holds, Stop};
 use crate::error::Result;
 use crate::lineage::{Operand, Price};
-use crate::memory::ArrayHeader;
+use crate::memory::{Access, ArrayHeader};
 use crate::tuning::COPY_CHUNK;
 
 #[derive(Clone, Copy)]

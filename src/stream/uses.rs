@@ -4,10 +4,10 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::borrow::{Access, BorrowRequest, Purpose};
+use super::borrow::{BorrowRequest, Purpose};
 use super::state::StreamState;
 use crate::error::Result;
-use crate::memory::{Announcement, ArrayUse, Detour, Uses};
+use crate::memory::{Access, Announcement, ArrayUse, Detour, Uses};
 use crate::order::Recording;
 use crate::thread;
 use crate::tuning::BYTES_BETWEEN_EVENTS;

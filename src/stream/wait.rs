@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Stream;
-use super::borrow::{Access, BorrowRequest, Purpose};
+use super::borrow::{BorrowRequest, Purpose};
 use crate::error::{Error, Result};
-use crate::memory::{Blocked, DeviceState, Residency, WaitLimits, Wanted};
+use crate::memory::{Access, Blocked, DeviceState, Residency, WaitLimits, Wanted};
 use crate::tuning::MOST_VANISHED_CONFLICTS;
 
 impl Stream {

@@ -13,8 +13,8 @@ use super::bands::overwrite_in_bands;
 use crate::array::{Array, same_len};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{Target, upload_slice};
-use crate::stream::{Access, BorrowRequest, RangeLock, RawGuard, Stream, read_locked};
+use crate::memory::{Access, Target, upload_slice};
+use crate::stream::{BorrowRequest, RangeLock, RawGuard, Stream, read_locked};
 use crate::tuning::COPY_CHUNK;
 
 impl<T: Pod> Array<T> {

@@ -14,8 +14,8 @@ use super::bands::{lock_for_bands, overwrite_in_bands};
 use crate::array::{Array, WriteGuard, same_len};
 use crate::backend::{Device, team};
 use crate::error::{Error, Result};
-use crate::memory::upload_slice;
-use crate::stream::{Access, RawGuard, Stream, read_contents};
+use crate::memory::{Access, upload_slice};
+use crate::stream::{RawGuard, Stream, read_contents};
 use crate::tuning::SMALLEST_PREFAULTED;
 
 impl<T: Pod> Array<T> {

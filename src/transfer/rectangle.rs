@@ -13,9 +13,9 @@ use bytemuck::Pod;
 use crate::array::Array;
 use crate::backend::{Direction, Rows, Transfer};
 use crate::error::{Error, Result};
-use crate::memory::{DeviceState, HostBuffer};
+use crate::memory::{Access, DeviceState, HostBuffer};
 use crate::space::Fit;
-use crate::stream::{Access, BorrowRequest, RangeLock, RawGuard, Stream, read_locked};
+use crate::stream::{BorrowRequest, RangeLock, RawGuard, Stream, read_locked};
 use crate::tuning::COPY_CHUNK;
 
 /// The shape of a copy between two images or matrices, in elements. It starts at the first element of

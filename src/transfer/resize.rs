@@ -10,8 +10,9 @@ use bytemuck::Pod;
 
 use crate::array::{Array, Extent, byte_len};
 use crate::error::{Error, Result};
+use crate::memory::Access;
 use crate::space::{ALIGNMENT, Fit};
-use crate::stream::{Access, RangeLock, Stream};
+use crate::stream::{RangeLock, Stream};
 use crate::tuning::GROWTH_SHARE;
 
 impl<T: Pod> Array<T> {

@@ -10,8 +10,8 @@ use super::ticket::Ticket;
 use crate::array::{Array, byte_len, same_len};
 use crate::backend::Direction;
 use crate::error::{Error, Result};
-use crate::memory::{DeviceState, HostBuffer};
-use crate::stream::{Access, RawGuard, Stream};
+use crate::memory::{Access, DeviceState, HostBuffer};
+use crate::stream::{RawGuard, Stream};
 
 /// A buffer of page-locked host memory, which the device copies to and from at full speed while the
 /// host goes on. Made by [`Runtime::staging`](crate::Runtime::staging), from a pool.
