@@ -321,7 +321,8 @@ fn training_recomputes_most_of_what_it_would_load() {
 #[test]
 fn recipes_that_cannot_help_do_not_change_the_victims() {
     let [without, with] = ["", "--recompute"].map(|flag| {
-        let (_, run) = loaded_by("model-server", &format!("--budget 0.5x --passes 2 {flag}"));
+        let flags = format!("--budget 0.5x --passes 2 {flag}");
+        let run = replay_path(&recorded("uses/model-server"), &flags);
         ["evicted_bytes", "loaded_bytes", "moved_bytes"].map(|key| run.number(key))
     });
     assert_eq!(with, without);

@@ -4,7 +4,6 @@
 //! cause. So other programs do not lengthen it, though a hypervisor can. The longest stall of an empty
 //! loop that runs as long shows how much.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -51,12 +50,12 @@ pub fn report() {
         // This resets the peak.
         _ = std::fs::write("/proc/self/clear_refs", "5");
         let heap = Heap::new();
-        let (mut made, mut last, longest) = (0, thread_time(), Cell::new(Duration::ZERO));
+        let (mut made, mut last, mut longest) = (0, thread_time(), Duration::ZERO);
         let mut node = |next, globals| {
             made += 1;
             if made % ALLOCATIONS_PER_TIMING == 0 {
                 let now = thread_time();
-                longest.set(longest.get().max(now - std::mem::replace(&mut last, now)));
+                longest = longest.max(now - std::mem::replace(&mut last, now));
             }
             heap.alloc(Node { next: GcCell::new(next), globals })
         };
@@ -79,7 +78,7 @@ pub fn report() {
         let each = took.as_nanos() / CHURNED as u128;
         let memory = peak_resident_bytes().map_or(f64::NAN, |peak| peak as f64 / live_bytes as f64);
         let [longest, floor] =
-            [longest.get(), longest_stall(took)].map(|it| it.as_secs_f64() * 1e3);
+            [longest, longest_stall(took)].map(|it| it.as_secs_f64() * 1e3);
         println!("| {length} | {kept} | {each} | {longest:.2} ({floor:.2}) | {memory:.2} |");
     }
 }

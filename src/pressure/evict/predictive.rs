@@ -109,6 +109,15 @@ fn unquoted(state: &ArrayState, memory: &DeviceState) -> Option<Cost> {
     (lineage.has_recipes() && may_be_computed()).then_some(Cost::CHEAPEST)
 }
 
+/// A quote takes time, so only an array that is expected to be evicted gets one now.
+fn cost_of_dropping(index: ArrayIndex, forecast: &Forecast, memory: &DeviceState) -> Option<Cost> {
+    if !memory.lineage.has_recipes() {
+        return None;
+    }
+    let header = memory.table.get(index)?;
+    if forecast.will_be_evicted { quote(&header) } else { unquoted(&header.lock(), memory) }
+}
+
 impl Default for Predictive {
     fn default() -> Self {
         // Forecasts may lie before the start.
@@ -198,12 +207,7 @@ impl Predictive {
             let index = self.in_use[position];
             let slot = &mut self.slots[index as usize];
             if slot.place == Place::InUse {
-                let header = memory.lineage.has_recipes().then(|| memory.table.get(index));
-                slot.dropping =
-                    header.flatten().and_then(|it| match slot.forecast.will_be_evicted {
-                        true => quote(&it),
-                        false => unquoted(&it.lock(), memory),
-                    });
+                slot.dropping = cost_of_dropping(index, &slot.forecast, memory);
                 let is_planned = slot.forecast.will_be_evicted && slot.dropping.is_none();
                 self.write_backs.extend((slot.is_dirty && is_planned).then_some(index));
                 // An array with a steady history will have a plan by the next pass, so it need not wait.
@@ -303,11 +307,15 @@ impl Predictive {
         self.move_to(Place::Nowhere, index);
         let header = memory.table.get(index)?;
         let was_used = !last_pass && ranked_at.is_some_and(|recency| recency != header.recency());
-        if was_used || header.lock().generation != generation {
+        let state = header.lock();
+        if was_used || state.generation != generation {
+            drop(state);
             self.add(&header);
             return None;
         }
-        if !last_pass && header.lock().value.is_some_and(|value| memory.lineage.is_held(value)) {
+        let is_held = !last_pass && state.value.is_some_and(|value| memory.lineage.is_held(value));
+        drop(state);
+        if is_held {
             self.move_to(Place::InUse, index);
             return None;
         }
