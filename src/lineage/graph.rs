@@ -10,15 +10,18 @@
 //! a work list, and nothing recurses.
 
 use std::any::Any;
+use std::mem;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use slab::Slab;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::costs::{Costs, Kind};
 use crate::space::ArrayIndex;
-use crate::tuning::{DEAD_VALUES_KEPT, MOST_RECOMPUTED_STEPS};
+use crate::tuning::{
+    DEAD_VALUES_KEPT, MOST_RECOMPUTED_STEPS, OPERANDS_PER_STEP, WALKED_STEPS_PER_DEATH,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ValueId(NonZeroU32);
@@ -57,8 +60,6 @@ pub(super) struct Value {
     pub(super) is_being_replaced: bool,
     /// The steps that the longest recomputation which needs it runs after it.
     pub(super) steps_after: u32,
-    /// The steps before it, its own included, that lead through values which were dead when it died.
-    dead_steps: u32,
     /// The last quote that met it.
     pub(super) visit: u64,
 }
@@ -113,8 +114,10 @@ pub(super) struct Graph {
     live: usize,
     /// The dead values that the last search had to keep, since live recipes read them.
     unforgotten: usize,
+    /// The steps of walks that forgot nothing, less a few for each death since.
+    walk_debt: u32,
     pub(super) budget: usize,
-    /// Numbers the recipes and the quotes.
+    /// Numbers the recipes, the quotes and the walks.
     pub(super) clock: u64,
     changed: Vec<ValueId>,
 }
@@ -138,6 +141,10 @@ impl Graph {
         self.values.len()
     }
 
+    fn dead(&self) -> usize {
+        self.values.len() - self.live
+    }
+
     /// A value on the device, with no recipe. `None` if there are four billion already.
     #[inline]
     pub(super) fn add_value(&mut self, array: ArrayIndex, len: usize) -> Option<ValueId> {
@@ -155,7 +162,6 @@ impl Graph {
             is_retained: false,
             is_being_replaced: false,
             steps_after: 0,
-            dead_steps: 0,
             visit: 0,
         });
         Some(id)
@@ -180,14 +186,10 @@ impl Graph {
         (slot, serial)
     }
 
-    pub(super) fn recipe_of(&self, id: ValueId) -> Option<&Node> {
-        self[id].recipe.map(|(slot, _)| &self.recipes[slot as usize])
-    }
-
     /// Gives a missing value that has no array to one.
     pub(super) fn attach(&mut self, id: ValueId, array: ArrayIndex) {
         self.live += 1;
-        (self[id].array, self[id].dead_steps) = (Some(array), 0);
+        self[id].array = Some(array);
     }
 
     /// Takes a value from its array, and so takes its bytes.
@@ -200,7 +202,7 @@ impl Graph {
             self.forget_if_too_long(id);
         }
         self.update(id);
-        let dead = self.values.len() - self.live;
+        let dead = self.dead();
         self.unforgotten = self.unforgotten.min(dead);
         if dead > DEAD_VALUES_KEPT + MOST_RECOMPUTED_STEPS as usize * self.live
             && dead > self.values.capacity() / 4
@@ -211,26 +213,51 @@ impl Graph {
     }
 
     /// Ends a chain such as `x = f(x)` once no quote could follow it to its start.
+    ///
+    /// A count kept in each value would go stale whenever an input outlived its reader, as the input
+    /// of a network's layer does. So this walks back. To bound the average cost, it skips deaths while
+    /// the walks are in debt, which only makes the cut come later.
     fn forget_if_too_long(&mut self, id: ValueId) {
-        let Some(node) = self.recipe_of(id) else { return };
-        let inputs = node.recipe.operands.iter().filter_map(|operand| operand.input);
-        let steps = inputs.map(|input| &self[input]).try_fold(1, |steps, input| match input {
-            Value { array: None, recipe: None, .. } => None,
-            _ => Some(steps + input.dead_steps).filter(|&sum| sum < MOST_RECOMPUTED_STEPS),
-        });
-        match steps {
-            Some(steps) => self[id].dead_steps = steps,
-            None => self.forget_recipe(id),
+        self.walk_debt = self.walk_debt.saturating_sub(WALKED_STEPS_PER_DEATH);
+        if self.walk_debt < MOST_RECOMPUTED_STEPS {
+            match self.dead_steps(id) {
+                Some(steps) => self.walk_debt += steps,
+                None => self.forget_recipe(id),
+            }
         }
     }
 
-    /// Bounds the chains that the count above misses, whose values die from the last to the first.
+    /// The steps that lead to a value through dead ones. `None` if they are too many, or if one of
+    /// those values is lost.
+    fn dead_steps(&mut self, id: ValueId) -> Option<u32> {
+        self.clock += 1;
+        let (mut steps, mut slots): (_, SmallVec<[_; 16]>) = (0, smallvec![self[id].recipe?.0]);
+        while let Some(slot) = slots.pop() {
+            let node = &mut self.recipes[slot as usize];
+            if mem::replace(&mut node.visit, self.clock) == self.clock {
+                continue;
+            }
+            steps += node.recipe.operands.len().div_ceil(OPERANDS_PER_STEP) as u32;
+            if steps >= MOST_RECOMPUTED_STEPS {
+                return None;
+            }
+            for input in node.recipe.operands.iter().filter_map(|operand| operand.input) {
+                let input = &self.values[input.index()];
+                if input.array.is_none() {
+                    slots.push(input.recipe?.0);
+                }
+            }
+        }
+        Some(steps)
+    }
+
+    /// Bounds the chains that the walk misses, whose values die from the last to the first.
     fn forget_the_dead(&mut self) {
         let dead = self.values.iter().filter(|(_, it)| it.array.is_none() && it.demand == 0);
         let ids = dead.filter_map(|(index, _)| NonZeroU32::new(index as u32 + 1).map(ValueId));
         ids.collect::<Vec<_>>().into_iter().for_each(|id| self.forget_recipe(id));
         self.propagate();
-        self.unforgotten = self.values.len() - self.live;
+        self.unforgotten = self.dead();
     }
 
     /// The value has no array and no demand.

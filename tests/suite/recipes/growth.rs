@@ -1,8 +1,9 @@
 //! Recipes are no leak, and nothing recurses on a chain of them.
 
 use std::thread;
+use std::time::Duration;
 
-use gpugc::{Array, Backend, Output, Stream};
+use gpugc::{Array, Backend, Output, ReadGuard, Stream, WriteGuard};
 
 use super::{Maker, check};
 use crate::process::{Footprint, alone};
@@ -11,6 +12,8 @@ use crate::support::{KIB, MIB, Rig, mib};
 cases! { [host]
     a_million_iterations_leave_memory_flat,
     long_chains_need_little_stack_and_no_long_replay,
+    a_chain_is_cut_though_each_layers_input_outlives_its_readers,
+    a_dead_value_with_two_readers_counts_as_one_step,
 }
 cases! { a_chain_under_pressure_runs_each_step_a_few_times }
 
@@ -34,6 +37,37 @@ fn a_million_iterations_leave_memory_flat(backend: Backend) {
         check(&x, 1, 1_010_000, &stream);
         assert!(maker.runs() <= 64);
     });
+}
+
+fn a_chain_is_cut_though_each_layers_input_outlives_its_readers(backend: Backend) {
+    let (maker, stream) = Maker::with_budget(backend, 8);
+    let layer = |input: &Array<u32>| {
+        (0..4).fold(maker.stepped(input, &stream), |x, _| maker.stepped(&x, &stream))
+    };
+    let (mut x, mut most) = (maker.generated(4, 1, &stream), 0);
+    for _ in 0..500 {
+        x = layer(&x);
+        most = most.max(maker.rig.rt.report().recipe_values);
+    }
+    assert!((64..128).contains(&most), "{most}");
+    check(&x, 1, 2500, &stream);
+}
+
+fn a_dead_value_with_two_readers_counts_as_one_step(backend: Backend) {
+    const DIAMONDS: usize = 15;
+    let (maker, stream) = Maker::with_budget(backend, 8);
+    let diamond = |x: Array<u32>, _| {
+        let sides = [(); 2].map(|()| maker.stepped(&x, &stream));
+        drop(x);
+        let (inputs, output) = (sides.each_ref().map(Array::reading), Output::new(4));
+        let work = |[left, _]: [ReadGuard<u32>; 2], mut to: WriteGuard<u32>, _: &Stream| {
+            to.copy_from(left.host()?)
+        };
+        maker.rig.rt.compute_with_cost(inputs, output, Duration::ZERO, &stream, work).unwrap()
+    };
+    let last = (0..DIAMONDS).fold(maker.generated(4, 1, &stream), diamond);
+    maker.drop_contents(&last);
+    check(&last, 1, DIAMONDS, &stream);
 }
 
 fn long_chains_need_little_stack_and_no_long_replay(backend: Backend) {
