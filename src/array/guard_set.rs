@@ -133,6 +133,7 @@ impl<T: Pod> Wants for Reading<'_, T> {
         self.0.guard_fast(Access::Read, stream)
     }
 
+    #[inline]
     fn list<'a>(&'a self, list: &mut List<'a>) {
         list.push(self.0, Access::Read);
     }
@@ -150,6 +151,7 @@ impl<T: Pod> Wants for Writing<'_, T> {
         self.array.guard_fast(Access::Write, stream).map(WriteGuard)
     }
 
+    #[inline]
     fn list<'a>(&'a self, list: &mut List<'a>) {
         list.push(self.array, if self.overwrite { Access::Overwrite } else { Access::Write });
     }
@@ -167,6 +169,7 @@ impl<W: Wants> Wants for Vec<W> {
         self.iter().map(|wants| wants.try_fast(stream)).collect()
     }
 
+    #[inline]
     fn list<'a>(&'a self, list: &mut List<'a>) {
         list.shape.push(self.len());
         self.iter().for_each(|wants| wants.list(list));
@@ -185,6 +188,7 @@ impl<W: Wants, const N: usize> Wants for [W; N] {
         all_or_none(self.each_ref().map(|wants| wants.try_fast(stream)))
     }
 
+    #[inline]
     fn list<'a>(&'a self, list: &mut List<'a>) {
         self.iter().for_each(|wants| wants.list(list));
     }
@@ -210,6 +214,7 @@ macro_rules! tuples {
                 Some(($(self.$field.try_fast(stream)?,)*))
             }
 
+            #[inline]
             fn list<'a>(&'a self, list: &mut List<'a>) {
                 $(self.$field.list(list);)*
             }

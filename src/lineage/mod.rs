@@ -127,10 +127,15 @@ impl Lineage {
         if mem::replace(&mut graph.is_releasing, true) {
             return;
         }
-        while let Some(next) = graph.releases.pop() {
+        while !graph.releases.is_empty() {
+            let mut batch = mem::take(&mut graph.releases);
             drop(graph);
-            release(next);
+            batch.drain(..).for_each(&mut release);
             graph = self.graph.lock_silently();
+            // The emptied vector goes back, so that the next release need not allocate.
+            if graph.releases.is_empty() {
+                graph.releases = batch;
+            }
         }
         graph.is_releasing = false;
     }
@@ -227,17 +232,17 @@ impl Lineage {
         });
     }
 
-    /// The usual case of [`try_detach`](Self::try_detach), for a dying array. If it returns true,
-    /// the caller sees to it that [`release_all`](Self::release_all) is called.
+    /// The usual case of [`try_detach`](Self::try_detach), for a dying array. If it detaches the
+    /// value, it says whether the caller must see to it that [`release_all`](Self::release_all) is called.
     #[inline]
-    pub(crate) fn detach_if_unneeded(&self, id: ValueId, array: ArrayIndex) -> bool {
+    pub(crate) fn detach_if_unneeded(&self, id: ValueId, array: ArrayIndex) -> Option<bool> {
         let mut graph = self.graph.lock_silently();
         let is_unneeded =
             graph[id].array == Some(array) && graph[id].demand == 0 && !graph[id].is_pending;
-        if is_unneeded {
+        is_unneeded.then(|| {
             graph.detach(id);
-        }
-        is_unneeded
+            !graph.releases.is_empty()
+        })
     }
 
     /// Takes a value from an array that is about to lose it, unless its bytes are needed. Returns

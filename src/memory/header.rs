@@ -275,17 +275,20 @@ impl HeaderRef {
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
         let memory = &self.memory;
         // The closures that this releases are dropped only once the block can be reused.
-        let releaser = state.value.map(|_| (Arc::clone(memory), DeferredLogs::new()));
-        state.value.take_if(|&mut id| memory.lineage.detach_if_unneeded(id, self.index));
-        if state.value.is_some() && state.retain_if_needed(self.index, memory) {
+        let deferral = state.value.map(|_| DeferredLogs::new());
+        let detached = state.value.and_then(|id| memory.lineage.detach_if_unneeded(id, self.index));
+        if detached.is_some() {
+            state.value = None;
+        } else if state.value.is_some() && state.retain_if_needed(self.index, memory) {
             return;
         }
+        let releaser = (detached == Some(true)).then(|| Arc::clone(memory));
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.
         unsafe { self.take_strong() }.recycle(disposal);
-        if let Some((memory, deferral)) = releaser {
-            drop(deferral);
+        drop(deferral);
+        if let Some(memory) = releaser {
             log::emit(move || memory.release());
         }
     }

@@ -91,9 +91,10 @@ impl Launch {
         let (by, has_run) = (Arc::clone(by), AtomicBool::new(false));
         let cost = Duration::from_nanos(self.nanoseconds) + HOST_TIME;
         rt.compute_with_cost(wanted, (), cost, on, move |guards, (), on| {
-            if has_run.swap(true, Relaxed) {
+            if has_run.load(Relaxed) {
                 by.recomputed_nanoseconds.fetch_add(self.nanoseconds, Relaxed);
             }
+            has_run.store(true, Relaxed);
             self.run(guards, &by, on)
         })
     }
