@@ -71,9 +71,19 @@ pub(crate) struct Operand {
     pub(crate) output: Option<ValueId>,
 }
 
-/// The closure and what it is called with, whose type only the layers above know. Dropping it runs
-/// user code.
-pub(crate) type Work = Arc<dyn Any + Send + Sync>;
+/// How a closure is called, and the closure, in one allocation. Dropping it runs user code.
+pub(crate) type Work = Arc<dyn Opaque>;
+
+/// A pair whose types only the layers above know.
+pub(crate) trait Opaque: Send + Sync {
+    fn parts(&self) -> (&dyn Any, &dyn Any);
+}
+
+impl<A: Any + Send + Sync, B: Any + Send + Sync> Opaque for (A, B) {
+    fn parts(&self) -> (&dyn Any, &dyn Any) {
+        (&self.0, &self.1)
+    }
+}
 
 pub(crate) struct Recipe {
     pub(crate) work: Work,
@@ -350,7 +360,8 @@ mod tests {
         let output = Operand { input: None, output: ids.pop() };
         let inputs = ids.iter().map(|&id| Operand { input: Some(id), output: None });
         let operands = inputs.chain([output]).collect();
-        graph.add_recipe(Recipe { work: Arc::new(()), operands, bytes: 0, kind: 0, seconds: None });
+        let work = Arc::new(((), ()));
+        graph.add_recipe(Recipe { work, operands, bytes: 0, kind: 0, seconds: None });
         ids.iter().for_each(|&id| graph.detach(id));
         assert!((2500..5000).contains(&graph.unforgotten), "{}", graph.unforgotten);
     }

@@ -26,7 +26,7 @@ pub(crate) use self::graph::{Operand, Place, Recipe, Release, ValueId, Work};
 pub(crate) use self::timing::{Timed, Timing};
 use crate::log;
 use crate::space::ArrayIndex;
-use crate::sync::{Mutex, Rank};
+use crate::sync::{Mutex, Rank, SilentGuard};
 use crate::trace::LaunchTimer;
 use crate::tuning::{LOAD_COST, SPILL_COST};
 
@@ -140,18 +140,9 @@ impl Lineage {
         graph.is_releasing = false;
     }
 
-    /// Takes a reference to a resident array's value, which is made first if it has none.
     #[inline]
-    pub(crate) fn refer(
-        &self,
-        value: Option<ValueId>,
-        array: ArrayIndex,
-        len: usize,
-    ) -> Option<ValueId> {
-        let mut graph = self.graph.lock_silently();
-        let id = value.or_else(|| graph.add_value(array, len))?;
-        graph[id].references = graph[id].references.checked_add(1)?;
-        Some(id)
+    pub(crate) fn lock(&self) -> LockedLineage<'_> {
+        LockedLineage(self.graph.lock_silently())
     }
 
     pub(crate) fn is_computed(&self, id: ValueId) -> bool {
@@ -333,6 +324,25 @@ impl Lineage {
             }
             graph[id].array
         })
+    }
+}
+
+/// Lets one call take several references under one lock. Its holder must not wait for an array's.
+pub(crate) struct LockedLineage<'a>(SilentGuard<'a, Graph>);
+
+impl LockedLineage<'_> {
+    /// Takes a reference to a resident array's value, which is made first if it has none.
+    #[inline]
+    pub(crate) fn refer(
+        &mut self,
+        value: Option<ValueId>,
+        array: ArrayIndex,
+        len: usize,
+    ) -> Option<ValueId> {
+        let graph = &mut self.0;
+        let id = value.or_else(|| graph.add_value(array, len))?;
+        graph[id].references = graph[id].references.checked_add(1)?;
+        Some(id)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::array::{Allocate, Array, List, Outputs, Stack, Wants};
 use crate::error::{Error, Result};
 use crate::memory::Source;
 use crate::space::Fit;
-use crate::stream::{Closure, Draft, RawGuard, RawGuards, Stream, Stress};
+use crate::stream::{BorrowRequest, CallSite, Draft, RawGuard, RawGuards, Stream, Stress};
 use crate::thread;
 
 impl Runtime {
@@ -122,38 +122,46 @@ impl Maker<'_> {
         F: Send + Sync + 'static,
     {
         let Self { rt, stream, source } = *self;
+        let (may_evict, stress) = (rt.ladder.settings.evict, rt.ladder.settings.stress);
         let arrays = outputs.allocate(self)?;
-        let mut list = List::default();
-        inputs.list(&mut list);
-        O::list(&arrays, &mut list);
-        let List { requests, shape } = &mut list;
-        let is_own = |memory| Arc::ptr_eq(rt.memory(), memory);
-        if !is_own(stream.memory()) || !requests.iter().all(|want| is_own(&want.header.memory)) {
+        // The list and the draft are large, so a scope ends their borrows rather than a move.
+        {
+            let mut list = List::default();
+            inputs.list(&mut list);
+            O::list(&arrays, &mut list);
+            let List { requests, shape } = &mut list;
+            self.check_runtime(requests)?;
+            let mut draft = Draft::new(requests, stream);
+            let (from, to);
+            if let Some(read) = inputs.try_fast(stream)
+                && let Some(written) = O::try_fast(&arrays, stream)
+            {
+                (from, to) = (read, written);
+            } else {
+                let opened = &mut Stack::new(RawGuard::all(requests, stream)?, shape);
+                (from, to) = (I::build(opened), O::build(opened));
+            }
+            let is_recipe =
+                (may_evict || stress) && draft.complete(TypeId::of::<F>(), cost.is_none());
+            let uses = thread::uses();
+            stream.run_closure(source, || work(from, to, stream))?;
+            // Any other array that it used could have changed, or might not fit, the next time.
+            if is_recipe && thread::uses() == uses {
+                let site =
+                    CallSite { call: call::<I, O, F>, shape: mem::take(shape), source, cost };
+                draft.record(site, work, stress.then_some(Stress { may_evict }))?;
+            }
+        }
+        Ok(arrays)
+    }
+
+    #[inline]
+    fn check_runtime(&self, requests: &[BorrowRequest]) -> Result<()> {
+        let is_own = |memory| Arc::ptr_eq(self.rt.memory(), memory);
+        if !is_own(self.stream.memory()) || !requests.iter().all(|it| is_own(&it.header.memory)) {
             return Err(Error::Foreign("stream"));
         }
-        rt.memory().driver().check()?;
-        let mut draft = Draft::new(requests, stream);
-        let fast = || Some((inputs.try_fast(stream)?, O::try_fast(&arrays, stream)?));
-        let (from, to) = match fast() {
-            Some(guards) => guards,
-            None => {
-                let opened = &mut Stack::new(RawGuard::all(requests, stream)?, shape);
-                (I::build(opened), O::build(opened))
-            }
-        };
-        let (may_evict, stress) = (rt.ladder.settings.evict, rt.ladder.settings.stress);
-        let is_recipe = (may_evict || stress) && draft.complete(TypeId::of::<F>(), cost.is_none());
-        let uses = thread::uses();
-        stream.run_closure(source, || work(from, to, stream))?;
-        // Any other array that it used could have changed, or might not fit, the next time.
-        if is_recipe && thread::uses() == uses {
-            let (code, shape) = (Box::new(work), mem::take(shape));
-            let closure = Closure { code, call: call::<I, O, F>, shape, source, cost };
-            draft.record(closure, stress.then_some(Stress { may_evict }))?;
-        }
-        drop(draft);
-        drop(list);
-        Ok(arrays)
+        self.rt.memory().driver().check()
     }
 }
 

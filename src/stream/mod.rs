@@ -28,7 +28,7 @@ pub(crate) use self::download::{read_contents, read_locked};
 pub use self::graph::Graph;
 pub(crate) use self::partial::RangeLock;
 pub(crate) use self::raw_guard::{RawGuard, RawGuards};
-pub(crate) use self::recipe::{Closure, Draft, Shape};
+pub(crate) use self::recipe::{CallSite, Draft, Shape};
 use self::state::ThreadStream;
 pub(crate) use self::state::{StreamState, StreamUse};
 pub(crate) use self::stress::Stress;

@@ -7,7 +7,7 @@
 use std::any::{Any, TypeId};
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::mem;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use super::borrow::BorrowRequest;
 use super::raw_guard::RawGuards;
 use super::stress::Stress;
 use crate::error::{Error, Result, panic_message};
-use crate::lineage::{Kind, Lineage, Operand, Recipe, Timing, ValueId};
+use crate::lineage::{self, Kind, LockedLineage, Operand, Recipe, Timing, ValueId};
 use crate::memory::{Access, ArrayState, Source};
 use crate::order::StreamId;
 
@@ -30,9 +30,8 @@ pub(crate) type Shape = SmallVec<[usize; 6]>;
 /// Gives the guards their types, and calls the closure with them.
 pub(crate) type Call = for<'s> fn(&dyn Any, RawGuards<'s>, &[usize], &'s Stream) -> Result<()>;
 
-/// A closure with all that is needed to call it again, but for the arrays.
-pub(crate) struct Closure {
-    pub(crate) code: Box<dyn Any + Send + Sync>,
+/// What the call that made a recipe knows about its closure.
+pub(crate) struct CallSite {
     pub(crate) call: Call,
     pub(crate) shape: Shape,
     pub(crate) source: Source,
@@ -40,8 +39,9 @@ pub(crate) struct Closure {
     pub(crate) cost: Option<Duration>,
 }
 
-pub(super) struct Work {
-    pub(super) closure: Closure,
+/// All that is needed to call a closure again, but for the closure and the arrays.
+pub(super) struct Signature {
+    pub(super) site: CallSite,
     pub(super) parameters: SmallVec<[Parameter; 4]>,
     pub(super) kind: Kind,
     pub(super) bytes: usize,
@@ -55,9 +55,29 @@ pub(super) struct Parameter {
     pub(super) capacity: usize,
 }
 
-impl Closure {
+/// The lineage's [`Work`](lineage::Work), as this layer knows it.
+pub(super) struct Work<'a> {
+    signature: &'a Signature,
+    code: &'a dyn Any,
+}
+
+impl<'a> Work<'a> {
+    pub(super) fn of(work: &'a lineage::Work) -> Self {
+        let (signature, code) = work.parts();
+        Self { signature: signature.downcast_ref().expect("only this layer adds recipes"), code }
+    }
+
     pub(super) fn run<'s>(&self, guards: RawGuards<'s>, stream: &'s Stream) -> Result<()> {
-        stream.run_closure(self.source, || (self.call)(&*self.code, guards, &self.shape, stream))
+        let CallSite { call, shape, source, .. } = &self.site;
+        stream.run_closure(source, || call(self.code, guards, shape, stream))
+    }
+}
+
+impl Deref for Work<'_> {
+    type Target = Signature;
+
+    fn deref(&self) -> &Signature {
+        self.signature
     }
 }
 
@@ -146,10 +166,21 @@ impl<'a> Draft<'a> {
         let (lineage, mut writes) = (&self.stream.memory().lineage, false);
         let mut kind = FxBuildHasher.build_hasher();
         code.hash(&mut kind);
+        let mut locked = lineage.lock();
         for (want, operand) in self.wants.iter().zip(&mut self.operands) {
             let mut capacity = 0;
             if !want.range.is_empty() {
-                match want.header.with_state_unchanged(|it| note(want, it, operand, lineage)) {
+                // The lock order forbids waiting for an array while the lineage is locked.
+                let mut state = match want.header.try_lock_fast() {
+                    Some(state) => state,
+                    None => {
+                        drop(locked);
+                        let state = want.header.lock_silently();
+                        locked = lineage.lock();
+                        state
+                    }
+                };
+                match note(want, &mut state, operand, &mut locked) {
                     Some(noted) => capacity = noted,
                     None => return false,
                 }
@@ -167,19 +198,34 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds a complete draft to the lineage, once its closure has succeeded.
-    pub(crate) fn record(&mut self, closure: Closure, stress: Option<Stress>) -> Result<()> {
+    #[inline]
+    pub(crate) fn record(
+        &mut self,
+        site: CallSite,
+        code: impl Any + Send + Sync,
+        stress: Option<Stress>,
+    ) -> Result<()> {
+        let seconds = site.cost.map(|cost| cost.as_secs_f32());
+        let (parameters, kind, bytes) = (mem::take(&mut self.parameters), self.kind, self.bytes);
+        let signature = Signature { site, parameters, kind, bytes, checksum: OnceLock::new() };
+        self.add(Arc::new((signature, code)), seconds, stress)
+    }
+
+    fn add(
+        &mut self,
+        work: lineage::Work,
+        seconds: Option<f32>,
+        stress: Option<Stress>,
+    ) -> Result<()> {
         let (memory, kind, bytes) = (self.stream.memory(), self.kind, self.bytes);
-        let seconds = closure.cost.map(|cost| cost.as_secs_f32());
-        let (parameters, operands) =
-            (mem::take(&mut self.parameters), mem::take(&mut self.operands));
-        let work = Arc::new(Work { closure, parameters, kind, bytes, checksum: OnceLock::new() });
+        let operands = mem::take(&mut self.operands);
         let check = stress.map(|stress| (stress, Arc::clone(&work), operands.clone()));
         let timed = memory.lineage.add_recipe(Recipe { work, operands, bytes, kind, seconds });
         if let Some((timing, stream)) = self.timing.take() {
             memory.lineage.end_timing(timing, Some(timed), stream, &memory.order);
         }
         let Some((stress, work, operands)) = check else { return Ok(()) };
-        self.stream.check_recipe(&work, self.wants, &operands, stress)
+        self.stream.check_recipe(&Work::of(&work), self.wants, &operands, stress)
     }
 
     #[cold]
@@ -212,7 +258,7 @@ fn note(
     want: &BorrowRequest,
     state: &mut ArrayState,
     operand: &mut Operand,
-    lineage: &Lineage,
+    lineage: &mut LockedLineage,
 ) -> Option<usize> {
     let is_alone = state.borrows.count() == 1;
     let (is_safe, noted) = match want.access {
@@ -228,4 +274,39 @@ fn note(
     *noted = Some(lineage.refer(state.value, want.header.index, state.capacity)?);
     state.value = *noted;
     Some(state.capacity)
+}
+
+#[cfg(all(test, not(gpugc_loom)))]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+    use crate::stream::RawGuard;
+    use crate::{Backend, Runtime};
+
+    /// loom cannot check this, since it lets a `try_lock` block.
+    #[test]
+    fn a_draft_lets_go_of_the_lineage_while_it_waits_for_an_array() {
+        let rt = Runtime::builder().environment(false).backend(Backend::Host).build().unwrap();
+        let (stream, lineage) = (rt.stream().unwrap(), &rt.memory().lineage);
+        let [from, to] = [(); 2].map(|()| rt.zeros::<u8>(1, &stream).unwrap());
+        let wants = [from.want(Access::Read), to.want(Access::Overwrite)];
+        let mut draft = Draft::new(&wants, &stream);
+        let _guards = RawGuard::all(&wants, &stream).unwrap();
+        let locked = Barrier::new(2);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let _state = to.header().lock();
+                locked.wait();
+                while lineage.value_count() == 0 {
+                    thread::yield_now();
+                }
+                assert_eq!(lineage.value_count(), 1);
+            });
+            locked.wait();
+            assert!(draft.complete(TypeId::of::<()>(), false));
+        });
+        assert_eq!(lineage.value_count(), 2);
+    }
 }

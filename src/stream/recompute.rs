@@ -137,7 +137,7 @@ impl Stream {
     /// Returns the outputs to give up on, since their arrays are being overwritten. For the rest the
     /// caller asks the lineage again: they are made, unless another thread took an input away.
     fn run_step(&self, step: &Step) -> Result<Vec<ValueId>> {
-        let work = step.work.downcast_ref::<Work>().expect("only this layer adds recipes");
+        let work = &Work::of(&step.work);
         let Some(mut arguments) = self.arguments(step, work) else { return Ok(Vec::new()) };
         let ran = match self.run_on_device(step, work, &mut arguments) {
             Err(Stop::NoRoom(error)) => self.run_on_host(work, &arguments, error),
@@ -166,7 +166,7 @@ impl Stream {
                 }
                 original => {
                     let array = StepHandle::blank(memory, parameter.capacity);
-                    array.set_source(work.closure.source);
+                    array.set_source(work.site.source);
                     Argument { array, value: None, original }
                 }
             })
@@ -195,10 +195,10 @@ impl Stream {
         arguments.iter().try_for_each(|it| still_has(&it.array, it.value))?;
         guards.iter_mut().for_each(RawGuard::commit);
         let (memory, stream) = (self.memory(), self.state(self.memory())?.id());
-        let timing = (work.closure.cost.is_none())
+        let timing = (work.site.cost.is_none())
             .then(|| memory.lineage.time_recipe(work.kind, work.bytes, stream, &memory.order))
             .flatten();
-        let ran = work.closure.run(guards, self);
+        let ran = work.run(guards, self);
         if let Some(timing) = timing.filter(|_| !memory.driver().forked()) {
             let timed = ran.is_ok().then_some(step.timed);
             memory.lineage.end_timing(timing, timed, stream, &memory.order);
@@ -207,10 +207,9 @@ impl Stream {
         let written = arguments.iter().filter(|it| it.value.is_none());
         match written.into_iter().all(|it| it.array.lock().borrows.is_empty()) {
             true => Ok(()),
-            false => Err(Stop::Failed(closure_error(
-                work.closure.source,
-                "forgot the guard of an output",
-            ))),
+            false => {
+                Err(Stop::Failed(closure_error(work.site.source, "forgot the guard of an output")))
+            }
         }
     }
 

@@ -59,7 +59,7 @@ impl Stream {
             })
             .collect();
         event!(DEBUG, "recompute/host", bytes = work.bytes);
-        let ran = work.closure.run(guards, self);
+        let ran = work.run(guards, self);
         if !memory.driver().forked() {
             let stamp = memory.order.stamp_eagerly(stream_state.id());
             buffers.iter_mut().for_each(|buffer| buffer.note_work(stamp));

@@ -81,7 +81,7 @@ impl Stream {
             return Ok(());
         }
         Err(Stop::Failed(closure_error(
-            work.closure.source,
+            work.site.source,
             "gave other bytes than the first time: it is not deterministic, reads something that \
              is not an input, or leaves part of an output unwritten",
         )))
