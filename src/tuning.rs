@@ -337,10 +337,6 @@ pub(crate) const RECOMPUTED_STEP_SHARE: usize = 2;
 /// The host's work for one step, which is added to a measured or guessed cost.
 pub(crate) const RECOMPUTED_STEP_OVERHEAD: Duration = Duration::from_micros(5);
 
-/// How far, on average, the lineage may walk back from a dying value to see if it is worth keeping.
-/// With fewer steps, more dead values stay on record and crowd the processor's cache.
-pub(crate) const WALKED_STEPS_PER_DEATH: u32 = 3;
-
 /// This many dead values are kept on record however few arrays there are.
 pub(crate) const DEAD_VALUES_KEPT: usize = 1024;
 

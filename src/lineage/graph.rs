@@ -19,9 +19,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::costs::{Costs, Kind};
 use crate::space::ArrayIndex;
-use crate::tuning::{
-    DEAD_VALUES_KEPT, MOST_RECOMPUTED_STEPS, OPERANDS_PER_STEP, WALKED_STEPS_PER_DEATH,
-};
+use crate::tuning::{DEAD_VALUES_KEPT, MOST_RECOMPUTED_STEPS, OPERANDS_PER_STEP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ValueId(NonZeroU32);
@@ -60,6 +58,10 @@ pub(super) struct Value {
     pub(super) is_being_replaced: bool,
     /// The steps that the longest recomputation which needs it runs after it.
     pub(super) steps_after: u32,
+    /// Once it is dead, about how many steps lead to it through dead values, its own included.
+    dead_steps: u32,
+    /// A dead reader's count leaves out this value's steps, so its death calls for a walk.
+    has_dead_reader: bool,
     /// The last quote that met it.
     pub(super) visit: u64,
 }
@@ -71,15 +73,16 @@ pub(crate) struct Operand {
     pub(crate) output: Option<ValueId>,
 }
 
-/// How a closure is called, and the closure, in one allocation. Dropping it runs user code.
-pub(crate) type Work = Arc<dyn Opaque>;
+/// A closure's signature and the closure, as a pair in one allocation. Only the layers above know
+/// their types. Dropping it runs user code.
+pub(crate) type Work = Arc<dyn AnyPair>;
 
-/// A pair whose types only the layers above know.
-pub(crate) trait Opaque: Send + Sync {
+/// As [`Any`], but each half is downcast by itself.
+pub(crate) trait AnyPair: Send + Sync {
     fn parts(&self) -> (&dyn Any, &dyn Any);
 }
 
-impl<A: Any + Send + Sync, B: Any + Send + Sync> Opaque for (A, B) {
+impl<A: Any + Send + Sync, B: Any + Send + Sync> AnyPair for (A, B) {
     fn parts(&self) -> (&dyn Any, &dyn Any) {
         (&self.0, &self.1)
     }
@@ -93,6 +96,16 @@ pub(crate) struct Recipe {
     pub(crate) kind: Kind,
     /// Its own time, if that was given or has been measured.
     pub(crate) seconds: Option<f32>,
+}
+
+impl Recipe {
+    pub(super) fn steps(&self) -> u32 {
+        self.operands.len().div_ceil(OPERANDS_PER_STEP) as u32
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = ValueId> {
+        self.operands.iter().filter_map(|operand| operand.input)
+    }
 }
 
 pub(super) struct Node {
@@ -124,8 +137,6 @@ pub(super) struct Graph {
     live: usize,
     /// The dead values that the last search had to keep, since live recipes read them.
     unforgotten: usize,
-    /// The steps of walks that forgot nothing, less a few for each death since.
-    walk_debt: u32,
     pub(super) budget: usize,
     /// Numbers the recipes, the quotes and the walks.
     pub(super) clock: u64,
@@ -172,6 +183,8 @@ impl Graph {
             is_retained: false,
             is_being_replaced: false,
             steps_after: 0,
+            dead_steps: 0,
+            has_dead_reader: false,
             visit: 0,
         });
         Some(id)
@@ -224,35 +237,53 @@ impl Graph {
 
     /// Ends a chain such as `x = f(x)` once no quote could follow it to its start.
     ///
-    /// A count kept in each value would go stale whenever an input outlived its reader, as the input
-    /// of a network's layer does. So this walks back. To bound the average cost, it skips deaths while
-    /// the walks are in debt, which only makes the cut come later.
+    /// Adding up the inputs' counts is quick, but can be wrong. It counts a shared input twice, and it
+    /// misses the history of one that outlived its reader, as the input of a network's layer does. So
+    /// a walk decides when the sum is too large, and at each death that comes after a reader's.
     fn forget_if_too_long(&mut self, id: ValueId) {
-        self.walk_debt = self.walk_debt.saturating_sub(WALKED_STEPS_PER_DEATH);
-        if self.walk_debt < MOST_RECOMPUTED_STEPS {
-            match self.dead_steps(id) {
-                Some(steps) => self.walk_debt += steps,
-                None => self.forget_recipe(id),
+        let Some((slot, _)) = self[id].recipe else { return };
+        let steps = match self.sum_dead_steps(slot) {
+            Some(sum) if sum >= MOST_RECOMPUTED_STEPS || self[id].has_dead_reader => {
+                self.count_dead_steps(slot)
             }
+            sum => sum,
+        };
+        match steps {
+            Some(steps) => self[id].dead_steps = steps,
+            None => self.forget_recipe(id),
         }
     }
 
-    /// The steps that lead to a value through dead ones. `None` if they are too many, or if one of
+    /// Adds a recipe's steps to its dead inputs' counts, and marks its live inputs. `None` if an input
+    /// is lost, or if the recipe is too wide, which saves each of its many outputs from reading it all.
+    fn sum_dead_steps(&mut self, slot: u32) -> Option<u32> {
+        let recipe = &self.recipes[slot as usize].recipe;
+        let own = Some(recipe.steps()).filter(|&steps| steps < MOST_RECOMPUTED_STEPS)?;
+        recipe.inputs().try_fold(own, |sum, input| {
+            let input = &mut self.values[input.index()];
+            if input.array.is_some() {
+                input.has_dead_reader = true;
+                return Some(sum);
+            }
+            input.recipe.map(|_| sum + input.dead_steps)
+        })
+    }
+
+    /// Walks back from a recipe through dead values. `None` if that takes too many steps, or if one of
     /// those values is lost.
-    fn dead_steps(&mut self, id: ValueId) -> Option<u32> {
+    fn count_dead_steps(&mut self, slot: u32) -> Option<u32> {
         self.clock += 1;
-        let (mut steps, mut slots): (_, SmallVec<[_; 16]>) = (0, smallvec![self[id].recipe?.0]);
+        let (mut steps, mut slots): (_, SmallVec<[_; 16]>) = (0, smallvec![slot]);
         while let Some(slot) = slots.pop() {
             let node = &mut self.recipes[slot as usize];
             if mem::replace(&mut node.visit, self.clock) == self.clock {
                 continue;
             }
-            steps += node.recipe.operands.len().div_ceil(OPERANDS_PER_STEP) as u32;
+            steps += node.recipe.steps();
             if steps >= MOST_RECOMPUTED_STEPS {
                 return None;
             }
-            for input in node.recipe.operands.iter().filter_map(|operand| operand.input) {
-                let input = &self.values[input.index()];
+            for input in node.recipe.inputs().map(|input| &self.values[input.index()]) {
                 if input.array.is_none() {
                     slots.push(input.recipe?.0);
                 }
@@ -261,7 +292,7 @@ impl Graph {
         Some(steps)
     }
 
-    /// Bounds the chains that the walk misses, whose values die from the last to the first.
+    /// Bounds the chains that the counts above miss, whose values die from the last to the first.
     fn forget_the_dead(&mut self) {
         let dead = self.values.iter().filter(|(_, it)| it.array.is_none() && it.demand == 0);
         let ids = dead.filter_map(|(index, _)| NonZeroU32::new(index as u32 + 1).map(ValueId));
@@ -278,9 +309,9 @@ impl Graph {
         node.recipe.operands[position as usize].output = None;
         node.outputs -= 1;
         if node.outputs == 0 {
-            let Recipe { work, operands, .. } = self.recipes.remove(slot as usize).recipe;
-            self.releases.push(Release::Work(work));
-            operands.iter().filter_map(|it| it.input).for_each(|input| self.end_reference(input));
+            let recipe = self.recipes.remove(slot as usize).recipe;
+            recipe.inputs().for_each(|input| self.end_reference(input));
+            self.releases.push(Release::Work(recipe.work));
         }
     }
 
@@ -339,7 +370,7 @@ impl Graph {
         node.pending_outputs = node.pending_outputs.wrapping_add_signed(change);
         // The first pending output adds the demand, and the last removes it.
         if node.pending_outputs == u32::from(is_pending) {
-            for input in node.recipe.operands.iter().filter_map(|operand| operand.input) {
+            for input in node.recipe.inputs() {
                 let demand = &mut self.values[input.index()].demand;
                 *demand = demand.wrapping_add_signed(change);
                 self.changed.push(input);
@@ -364,5 +395,22 @@ mod tests {
         graph.add_recipe(Recipe { work, operands, bytes: 0, kind: 0, seconds: None });
         ids.iter().for_each(|&id| graph.detach(id));
         assert!((2500..5000).contains(&graph.unforgotten), "{}", graph.unforgotten);
+    }
+
+    #[test]
+    fn a_recipe_that_is_too_wide_is_not_read_at_each_outputs_death() {
+        let mut graph = Graph::default();
+        let ids: Vec<_> = (0..1200).map(|index| graph.add_value(index, 1).unwrap()).collect();
+        // An output's second reference stands for a reader.
+        let (inputs, outputs) = ids.split_at(600);
+        inputs.iter().for_each(|&id| graph[id].references = 1);
+        outputs.iter().for_each(|&id| graph[id].references = 2);
+        let operand = |(&input, &output)| Operand { input: Some(input), output: Some(output) };
+        let operands = inputs.iter().zip(outputs).map(operand).collect();
+        let work = Arc::new(((), ()));
+        graph.add_recipe(Recipe { work, operands, bytes: 0, kind: 0, seconds: None });
+        outputs.iter().for_each(|&id| graph.detach(id));
+        assert!(graph.recipes.is_empty());
+        assert!(graph.values.iter().all(|(_, value)| !value.has_dead_reader));
     }
 }

@@ -59,6 +59,15 @@ impl Price {
     pub(crate) const LOAD: Self = Self::Copies(LOAD_COST);
 }
 
+/// Whether a value has left its dying array, and whether that left anything to release.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detached {
+    No,
+    WithNoReleases,
+    /// The caller sees to it that [`Lineage::release_all`] is called.
+    WithReleases,
+}
+
 /// What to do next about a value that is wanted back.
 pub(crate) enum Next {
     /// It has its bytes, or nothing needs it any more.
@@ -223,17 +232,15 @@ impl Lineage {
         });
     }
 
-    /// The usual case of [`try_detach`](Self::try_detach), for a dying array. If it detaches the
-    /// value, it says whether the caller must see to it that [`release_all`](Self::release_all) is called.
+    /// The usual case of [`try_detach`](Self::try_detach), for a dying array.
     #[inline]
-    pub(crate) fn detach_if_unneeded(&self, id: ValueId, array: ArrayIndex) -> Option<bool> {
+    pub(crate) fn detach_if_unneeded(&self, id: ValueId, array: ArrayIndex) -> Detached {
         let mut graph = self.graph.lock_silently();
-        let is_unneeded =
-            graph[id].array == Some(array) && graph[id].demand == 0 && !graph[id].is_pending;
-        is_unneeded.then(|| {
-            graph.detach(id);
-            !graph.releases.is_empty()
-        })
+        if graph[id].array != Some(array) || graph[id].demand > 0 || graph[id].is_pending {
+            return Detached::No;
+        }
+        graph.detach(id);
+        if graph.releases.is_empty() { Detached::WithNoReleases } else { Detached::WithReleases }
     }
 
     /// Takes a value from an array that is about to lose it, unless its bytes are needed. Returns

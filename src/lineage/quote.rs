@@ -7,7 +7,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::graph::{Graph, Place, ValueId};
-use crate::tuning::{MOST_RECOMPUTED_STEPS, OPERANDS_PER_STEP, RECOMPUTED_STEP_SHARE};
+use crate::tuning::{MOST_RECOMPUTED_STEPS, RECOMPUTED_STEP_SHARE};
 
 pub(super) struct Quote {
     pub(super) seconds: f64,
@@ -31,7 +31,7 @@ impl Graph {
                 continue;
             }
             let operands = node.recipe.operands.len();
-            quote.steps = quote.steps.saturating_add(operands.div_ceil(OPERANDS_PER_STEP) as u32);
+            quote.steps = quote.steps.saturating_add(node.recipe.steps());
             quote.seconds += self.costs.of_recipe(&node.recipe);
             if quote.steps > MOST_RECOMPUTED_STEPS || node.recipe.bytes > largest {
                 return None;

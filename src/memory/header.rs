@@ -20,7 +20,7 @@ use super::residency::Residency;
 use super::state::{ArrayState, FastPathState};
 use super::{DeadBlock, DeviceState};
 use crate::backend::os;
-use crate::lineage::Releaser;
+use crate::lineage::{Detached, Releaser};
 use crate::log::{self, DeferredLogs, event};
 use crate::order::{Stamp, StreamId};
 use crate::shim::{AtomicU64, AtomicUsize, sleep};
@@ -274,21 +274,27 @@ impl HeaderRef {
     /// borrow, or found it retained with neither. It does not use `self` again.
     pub(crate) unsafe fn recycle(&self, mut state: MutexGuard<ArrayState>) {
         let memory = &self.memory;
-        // The closures that this releases are dropped only once the block can be reused.
-        let deferral = state.value.map(|_| DeferredLogs::new());
-        let detached = state.value.and_then(|id| memory.lineage.detach_if_unneeded(id, self.index));
-        if detached.is_some() {
-            state.value = None;
-        } else if state.value.is_some() && state.retain_if_needed(self.index, memory) {
-            return;
+        // This thread drops the closures that the death releases only once the block can be reused.
+        // The header may be gone by then, so a clone keeps the memory alive. `retain_if_needed` can
+        // release some too.
+        let mut releaser = None;
+        if let Some(value) = state.value {
+            let detached = memory.lineage.detach_if_unneeded(value, self.index);
+            if detached != Detached::WithNoReleases {
+                releaser = Some((Arc::clone(memory), DeferredLogs::new()));
+            }
+            if detached != Detached::No {
+                state.value = None;
+            } else if state.retain_if_needed(self.index, memory) {
+                return;
+            }
         }
-        let releaser = (detached == Some(true)).then(|| Arc::clone(memory));
         let disposal = self.die(&mut state);
         drop(state);
         // SAFETY: the thread that sees the death takes over the array's strong reference.
         unsafe { self.take_strong() }.recycle(disposal);
-        drop(deferral);
-        if let Some(memory) = releaser {
+        if let Some((memory, deferral)) = releaser {
+            drop(deferral);
             log::emit(move || memory.release());
         }
     }

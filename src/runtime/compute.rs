@@ -124,7 +124,7 @@ impl Maker<'_> {
         let Self { rt, stream, source } = *self;
         let (may_evict, stress) = (rt.ladder.settings.evict, rt.ladder.settings.stress);
         let arrays = outputs.allocate(self)?;
-        // The list and the draft are large, so a scope ends their borrows rather than a move.
+        // This scope ends the borrows of `arrays`. Calling `drop` would copy the list and the draft.
         {
             let mut list = List::default();
             inputs.list(&mut list);

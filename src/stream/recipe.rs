@@ -39,7 +39,7 @@ pub(crate) struct CallSite {
     pub(crate) cost: Option<Duration>,
 }
 
-/// All that is needed to call a closure again, but for the closure and the arrays.
+/// How to call a recipe's closure again.
 pub(super) struct Signature {
     pub(super) site: CallSite,
     pub(super) parameters: SmallVec<[Parameter; 4]>,
@@ -55,13 +55,13 @@ pub(super) struct Parameter {
     pub(super) capacity: usize,
 }
 
-/// The lineage's [`Work`](lineage::Work), as this layer knows it.
-pub(super) struct Work<'a> {
+/// A [`Work`](lineage::Work) whose signature has its type again.
+pub(super) struct WorkRef<'a> {
     signature: &'a Signature,
     code: &'a dyn Any,
 }
 
-impl<'a> Work<'a> {
+impl<'a> WorkRef<'a> {
     pub(super) fn of(work: &'a lineage::Work) -> Self {
         let (signature, code) = work.parts();
         Self { signature: signature.downcast_ref().expect("only this layer adds recipes"), code }
@@ -73,7 +73,7 @@ impl<'a> Work<'a> {
     }
 }
 
-impl Deref for Work<'_> {
+impl Deref for WorkRef<'_> {
     type Target = Signature;
 
     fn deref(&self) -> &Signature {
@@ -225,7 +225,7 @@ impl<'a> Draft<'a> {
             memory.lineage.end_timing(timing, Some(timed), stream, &memory.order);
         }
         let Some((stress, work, operands)) = check else { return Ok(()) };
-        self.stream.check_recipe(&Work::of(&work), self.wants, &operands, stress)
+        self.stream.check_recipe(&WorkRef::of(&work), self.wants, &operands, stress)
     }
 
     #[cold]

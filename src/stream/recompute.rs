@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::Stream;
 use super::borrow::{BorrowRequest, Purpose};
 use super::raw_guard::RawGuard;
-use super::recipe::{Work, closure_error};
+use super::recipe::{WorkRef, closure_error};
 use crate::backend::{Direction, Transfer};
 use crate::error::{Error, Result};
 use crate::lineage::{Next, Operand, Step, ValueId};
@@ -137,7 +137,7 @@ impl Stream {
     /// Returns the outputs to give up on, since their arrays are being overwritten. For the rest the
     /// caller asks the lineage again: they are made, unless another thread took an input away.
     fn run_step(&self, step: &Step) -> Result<Vec<ValueId>> {
-        let work = &Work::of(&step.work);
+        let work = &WorkRef::of(&step.work);
         let Some(mut arguments) = self.arguments(step, work) else { return Ok(Vec::new()) };
         let ran = match self.run_on_device(step, work, &mut arguments) {
             Err(Stop::NoRoom(error)) => self.run_on_host(work, &arguments, error),
@@ -152,7 +152,7 @@ impl Stream {
         Ok(outputs.filter_map(|(value, it)| value.filter(|&id| !it.array.publish(id))).collect())
     }
 
-    fn arguments(&self, step: &Step, work: &Work) -> Option<SmallVec<[Argument; 4]>> {
+    fn arguments(&self, step: &Step, work: &WorkRef) -> Option<SmallVec<[Argument; 4]>> {
         let memory = self.memory();
         let operands = step.operands.iter().zip(&work.parameters);
         let argument = operands.map(|(&(Operand { input, .. }, index), parameter)| {
@@ -177,7 +177,7 @@ impl Stream {
     fn run_on_device(
         &self,
         step: &Step,
-        work: &Work,
+        work: &WorkRef,
         arguments: &mut [Argument],
     ) -> Result<(), Stop> {
         for (argument, parameter) in arguments.iter_mut().zip(&work.parameters) {

@@ -8,7 +8,7 @@
 use super::Stream;
 use super::download::read_contents;
 use super::raw_guard::RawGuard;
-use super::recipe::Work;
+use super::recipe::WorkRef;
 use super::recompute::{Argument, Stop, request, still_has};
 use crate::error::Error;
 use crate::log::event;
@@ -18,7 +18,7 @@ impl Stream {
     /// Gives `no_room` back if host memory cannot be page-locked either.
     pub(super) fn run_on_host(
         &self,
-        work: &Work,
+        work: &WorkRef,
         arguments: &[Argument],
         no_room: Error,
     ) -> Result<(), Stop> {

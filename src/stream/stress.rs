@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Stream;
 use super::borrow::{BorrowRequest, Purpose};
 use super::download::read_contents;
-use super::recipe::{Work, closure_error};
+use super::recipe::{WorkRef, closure_error};
 use super::recompute::{Argument, Holds, Stop};
 use crate::error::Result;
 use crate::lineage::{Operand, Price};
@@ -28,7 +28,7 @@ impl Stream {
     #[cold]
     pub(super) fn check_recipe(
         &self,
-        work: &Work,
+        work: &WorkRef,
         wants: &[BorrowRequest],
         operands: &[Operand],
         stress: Stress,
@@ -73,7 +73,7 @@ impl Stream {
     }
 
     /// Compares a step's outputs with those of the first run, if they were hashed.
-    pub(super) fn compare(&self, work: &Work, arguments: &[Argument]) -> Result<(), Stop> {
+    pub(super) fn compare(&self, work: &WorkRef, arguments: &[Argument]) -> Result<(), Stop> {
         let Some(&first) = work.checksum.get() else { return Ok(()) };
         let outputs = arguments.iter().zip(&work.parameters);
         let outputs = outputs.filter(|(_, it)| it.access != Access::Read && !it.range.is_empty());

@@ -91,6 +91,7 @@ impl Launch {
         let (by, has_run) = (Arc::clone(by), AtomicBool::new(false));
         let cost = Duration::from_nanos(self.nanoseconds) + HOST_TIME;
         rt.compute_with_cost(wanted, (), cost, on, move |guards, (), on| {
+            // An atomic swap would cost more, and the first run ends before any other begins.
             if has_run.load(Relaxed) {
                 by.recomputed_nanoseconds.fetch_add(self.nanoseconds, Relaxed);
             }

@@ -14,6 +14,7 @@ cases! {
     stress_catches_a_closure_that_is_not_deterministic,
     stress_drops_and_recomputes_at_once,
     a_closure_and_its_drop_may_call_back_in,
+    a_panic_in_a_closures_drop_is_contained_after_the_runtime_has_gone,
 }
 
 fn a_closure_that_fails_or_panics_loses_nothing(backend: Backend) {
@@ -104,4 +105,30 @@ fn a_closure_and_its_drop_may_call_back_in(backend: Backend) {
     let report = maker.rig.rt.report();
     assert_eq!((report.stats.live_bytes, report.stats.cleanup_errors), (0, 1));
     assert_eq!(report.recipe_values, 0);
+}
+
+fn a_panic_in_a_closures_drop_is_contained_after_the_runtime_has_gone(backend: Backend) {
+    struct Panics(Arc<AtomicBool>);
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+            panic::resume_unwind(Box::new("in a drop"));
+        }
+    }
+    for is_dropped in [false, true] {
+        let (maker, stream) = Maker::with_budget(backend, 16);
+        let panicked = Arc::new(AtomicBool::new(false));
+        let (rt, panics) = (&maker.rig.rt, Panics(Arc::clone(&panicked)));
+        let output = Output::<u8>::new(1);
+        let made = rt.compute_with_cost((), output, maker.cost, &stream, move |(), mut to, _| {
+            to.copy_from(&[u8::from(panics.0.load(Relaxed))])
+        });
+        let made = made.unwrap();
+        if is_dropped {
+            assert!(made.evict().unwrap() && rt.report().dropped_bytes > 0);
+        }
+        drop((stream, maker));
+        drop(made);
+        assert!(panicked.load(Relaxed));
+    }
 }

@@ -13,6 +13,7 @@ cases! { [host]
     a_million_iterations_leave_memory_flat,
     long_chains_need_little_stack_and_no_long_replay,
     a_chain_is_cut_though_each_layers_input_outlives_its_readers,
+    a_chain_is_cut_whatever_the_rhythm_of_other_deaths,
     a_dead_value_with_two_readers_counts_as_one_step,
 }
 cases! { a_chain_under_pressure_runs_each_step_a_few_times }
@@ -49,8 +50,22 @@ fn a_chain_is_cut_though_each_layers_input_outlives_its_readers(backend: Backend
         x = layer(&x);
         most = most.max(maker.rig.rt.report().recipe_values);
     }
-    assert!((64..128).contains(&most), "{most}");
+    assert!((60..128).contains(&most), "{most}");
     check(&x, 1, 2500, &stream);
+}
+
+fn a_chain_is_cut_whatever_the_rhythm_of_other_deaths(backend: Backend) {
+    for others in 0..=24 {
+        let (maker, stream) = Maker::with_budget(backend, 8);
+        let mut x = maker.generated(4, 1, &stream);
+        for _ in 0..400 {
+            let first = maker.generated(4, 2, &stream);
+            drop((0..others).fold(first, |it, _| maker.stepped(&it, &stream)));
+            x = maker.stepped(&x, &stream);
+        }
+        let values = maker.rig.rt.report().recipe_values;
+        assert!(values <= 64, "{values} beside {others} other deaths");
+    }
 }
 
 fn a_dead_value_with_two_readers_counts_as_one_step(backend: Backend) {
