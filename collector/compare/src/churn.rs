@@ -77,8 +77,7 @@ pub fn report() {
         let took = start.elapsed();
         let each = took.as_nanos() / CHURNED as u128;
         let memory = peak_resident_bytes().map_or(f64::NAN, |peak| peak as f64 / live_bytes as f64);
-        let [longest, floor] =
-            [longest, longest_stall(took)].map(|it| it.as_secs_f64() * 1e3);
+        let [longest, floor] = [longest, longest_stall(took)].map(|it| it.as_secs_f64() * 1e3);
         println!("| {length} | {kept} | {each} | {longest:.2} ({floor:.2}) | {memory:.2} |");
     }
 }
