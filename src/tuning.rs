@@ -259,6 +259,12 @@ pub(crate) const RECOMPUTED_VICTIM_COST: f64 = 1.0;
 /// fewer than this.
 pub(crate) const RECOMPUTED_COST_CLASSES: u8 = 6;
 
+/// The cost of an array's first drop is halved up to this many more times, if it is cheap already.
+/// Otherwise an optimiser's state would go before the activations, for being idle longer, and it
+/// all comes back at once with few kernels to hide the copies. Later drops count in full, so that an
+/// array in constant use is not dropped again and again to save one spill.
+pub(crate) const FIRST_DROP_HALVINGS: u8 = 2;
+
 /// A victim that is shorter than the wanted block costs this much more, since blocks must then move.
 pub(crate) const SHORT_VICTIM_COST: f64 = 1.5;
 

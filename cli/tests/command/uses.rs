@@ -1,6 +1,7 @@
 //! Logs of uses: what their launches load, and the least that they could.
 
 use std::fs;
+use std::ops::Range;
 
 use serde_json::json;
 
@@ -313,9 +314,23 @@ fn training_recomputes_most_of_what_it_would_load() {
     for name in ["gpt-train", "resnet-train"] {
         let (share, run) = loaded_by(name, "--budget 0.5x --recompute");
         let seconds = |key| run.json()[key].as_f64().unwrap();
-        assert!(share < 0.25, "{name} loads {share} times the least without recipes");
+        assert!(share < 0.05, "{name} loads {share} times the least without recipes");
         assert!(seconds("recomputed_seconds") < seconds("launch_seconds") / 4.0, "{name}");
     }
+}
+
+#[test]
+fn arrays_in_constant_use_are_not_dropped_again_and_again_to_save_a_spill() {
+    let words = |word: fn(u32) -> String, arrays: Range<u32>| arrays.map(word).collect::<String>();
+    let (busy, idle) = (1..17, 17..33);
+    let read = |array| format!("r{array} ! ");
+    // Those that no launch has written have no recipe.
+    let start = words(|it| format!("a{it} o{it} ! "), busy.clone())
+        + &words(|it| format!("a{it} "), idle.clone());
+    let pass = words(read, idle) + &words(read, busy).repeat(20);
+    let run = replay(log((start + &pass.repeat(10)).trim_end()), "--budget 0.9x --recompute");
+    let drops = run.number("recomputed_bytes") / ARRAY;
+    assert!((1..100).contains(&drops), "{drops} drops");
 }
 
 #[test]

@@ -11,8 +11,9 @@ use std::collections::BTreeMap;
 use super::policy::Shortage;
 use crate::space::{ALIGNMENT, ArrayIndex};
 use crate::tuning::{
-    COPY_OVERHEAD, DIRTY_VICTIM_COST, PLANNED_VICTIM_COST, RECOMPUTED_COST_CLASSES,
-    RECOMPUTED_VICTIM_COST, SHORT_VICTIM_COST, SPILL_COST, USEFUL_VICTIM_SHARE,
+    COPY_OVERHEAD, DIRTY_VICTIM_COST, FIRST_DROP_HALVINGS, PLANNED_VICTIM_COST,
+    RECOMPUTED_COST_CLASSES, RECOMPUTED_VICTIM_COST, SHORT_VICTIM_COST, SPILL_COST,
+    USEFUL_VICTIM_SHARE,
 };
 
 /// What evicting an array takes.
@@ -22,18 +23,21 @@ pub(super) enum Cost {
     Planned,
     Clean,
     Dirty,
-    /// It can be dropped. Recomputing it costs no more than a spill halved this many times.
+    /// It can be dropped. Recomputing it counts as a spill halved this many times.
     Recomputed(u8),
 }
 
-const COSTS: usize = 3 + RECOMPUTED_COST_CLASSES as usize;
+const DROP_COSTS: u8 = RECOMPUTED_COST_CLASSES + FIRST_DROP_HALVINGS;
+const COSTS: usize = 3 + DROP_COSTS as usize;
 
 impl Cost {
     /// What an array that has not been quoted is taken to cost, so that it gets a quote in time.
-    pub(super) const CHEAPEST: Self = Self::Recomputed(RECOMPUTED_COST_CLASSES - 1);
+    pub(super) const CHEAPEST: Self = Self::Recomputed(DROP_COSTS - 1);
 
-    pub(super) fn of_recomputing(copies: f64) -> Self {
-        Self::Recomputed(((SPILL_COST / copies).log2() as u8).min(RECOMPUTED_COST_CLASSES - 1))
+    pub(super) fn of_recomputing(copies: f64, is_first_drop: bool) -> Self {
+        let halvings = ((SPILL_COST / copies).log2() as u8).min(RECOMPUTED_COST_CLASSES - 1);
+        let more = if is_first_drop { halvings.min(FIRST_DROP_HALVINGS) } else { 0 };
+        Self::Recomputed(halvings + more)
     }
 
     fn position(self) -> usize {

@@ -58,7 +58,9 @@ struct Slot {
     is_dirty: bool,
     /// What dropping it costs, as last quoted or assumed. `None` if it would be spilled.
     dropping: Option<Cost>,
+    /// It has been dropped, and the policy has not seen it come back.
     was_dropped: bool,
+    was_ever_dropped: bool,
     history: History,
     forecast: Forecast,
     /// The recency that gave it its forecast, if no use has been seen since. Uses are not seen
@@ -92,12 +94,13 @@ impl Slot {
         };
         Candidate { index, len: self.len, time: self.forecast.time, cost }
     }
-}
 
-/// What dropping an array costs now, if eviction would drop it.
-fn quote(header: &ArrayHeader) -> Option<Cost> {
-    let state = header.lock();
-    header.memory.lineage.cost(state.value?, state.price_of_copies()).map(Cost::of_recomputing)
+    /// What dropping its array costs now, if eviction would drop it.
+    fn quote(&self, header: &ArrayHeader) -> Option<Cost> {
+        let state = header.lock();
+        let copies = header.memory.lineage.cost(state.value?, state.price_of_copies())?;
+        Some(Cost::of_recomputing(copies, !self.was_ever_dropped))
+    }
 }
 
 /// The cost to assume until an array is quoted, if it may have a recipe. One that is still guarded
@@ -110,12 +113,16 @@ fn unquoted(state: &ArrayState, memory: &DeviceState) -> Option<Cost> {
 }
 
 /// A quote takes time, so only an array that is expected to be evicted gets one now.
-fn cost_of_dropping(index: ArrayIndex, forecast: &Forecast, memory: &DeviceState) -> Option<Cost> {
+fn cost_of_dropping(index: ArrayIndex, slot: &Slot, memory: &DeviceState) -> Option<Cost> {
     if !memory.lineage.has_recipes() {
         return None;
     }
     let header = memory.table.get(index)?;
-    if forecast.will_be_evicted { quote(&header) } else { unquoted(&header.lock(), memory) }
+    if slot.forecast.will_be_evicted {
+        slot.quote(&header)
+    } else {
+        unquoted(&header.lock(), memory)
+    }
 }
 
 impl Default for Predictive {
@@ -207,7 +214,7 @@ impl Predictive {
             let index = self.in_use[position];
             let slot = &mut self.slots[index as usize];
             if slot.place == Place::InUse {
-                slot.dropping = cost_of_dropping(index, &slot.forecast, memory);
+                slot.dropping = cost_of_dropping(index, slot, memory);
                 let is_planned = slot.forecast.will_be_evicted && slot.dropping.is_none();
                 self.write_backs.extend((slot.is_dirty && is_planned).then_some(index));
                 // An array with a steady history will have a plan by the next pass, so it need not wait.
@@ -320,10 +327,10 @@ impl Predictive {
             return None;
         }
         // The cost of a drop rises as the array's inputs go, which nothing reports.
-        if let Some(assumed) = self.slots[index as usize].dropping {
-            let cost = quote(&header);
-            self.slots[index as usize].dropping = cost;
-            if cost.is_none_or(|cost| cost.weight() > assumed.weight()) {
+        let slot = &mut self.slots[index as usize];
+        if let Some(assumed) = slot.dropping {
+            slot.dropping = slot.quote(&header);
+            if slot.dropping.is_none_or(|cost| cost.weight() > assumed.weight()) {
                 self.move_to(Place::Candidates, index);
                 return None;
             }
@@ -394,6 +401,7 @@ impl EvictionPolicy for Predictive {
         let slot = &mut self.slots[index as usize];
         (slot.history.was_evicted, slot.is_dirty) = (!is_dropped, false);
         (slot.dropping, slot.was_dropped) = (None, is_dropped);
+        slot.was_ever_dropped |= is_dropped;
         if !is_dropped && slot.forecast.may_prefetch && slot.forecast.time > self.now {
             self.move_to(Place::Prefetches, index);
         }
